@@ -1,0 +1,26 @@
+"""Fused kernels for GAN critics, with the gradients of eager PyTorch."""
+
+from . import functional, models
+from .backends import use_backend
+from .convert import accelerate
+from .graphs import graphed
+from .loss import DudleyLoss
+from .nn import WNConv1d, WNConv2d, WNLinear
+from .r1 import scores_and_r1
+from .specs import CriticTerms
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CriticTerms",
+    "DudleyLoss",
+    "WNConv1d",
+    "WNConv2d",
+    "WNLinear",
+    "accelerate",
+    "functional",
+    "graphed",
+    "models",
+    "scores_and_r1",
+    "use_backend",
+]

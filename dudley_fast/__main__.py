@@ -1,0 +1,5 @@
+"""`python -m dudley_fast` is `dudley-fast`."""
+
+from .cli import main
+
+raise SystemExit(main())

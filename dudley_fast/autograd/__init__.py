@@ -1,0 +1,1 @@
+"""The torch.autograd Functions. Each is differentiable to every order."""

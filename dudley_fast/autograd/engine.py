@@ -1,0 +1,69 @@
+"""What the Functions need of autograd's engine."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Returned = TypeVar("Returned")
+Grads = tuple[Tensor | None, ...]
+
+
+def will_use(node: Any) -> bool:
+    """Whether this backward pass reaches `node`; true when in doubt."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
+        return True
+
+
+def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
+    """For a Function's tensor arguments, in order, whether their gradients will be used.
+
+    `ctx.needs_input_grad` ignores `inputs=`, so with it alone `grad(critic(x), x)` would compute
+    every weight gradient and drop it.
+    """
+    edges = iter(ctx.next_functions)
+    nodes = [None if tensor is None else next(edges)[0] for tensor in tensors]
+    return [node is not None and will_use(node) for node in nodes]
+
+
+def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:
+    """For a forward or backward pass whose dtypes are settled."""
+
+    @wraps(step)
+    def guarded(ctx: Any, *args: Any) -> Returned:
+        if not torch._C._is_any_autocast_enabled():
+            return step(ctx, *args)
+        with torch._C._DisableAutocast():
+            return step(ctx, *args)
+
+    return guarded
+
+
+def differentiate_again(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor | None],
+) -> Grads:
+    """A backward pass under `create_graph`: that of `function`, which equals the fused forward."""
+    # Views, so that an input that is given twice, or made from another, is not counted twice.
+    aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    pairs = [
+        (output, grad)
+        for output, grad in zip(function(*aliases), grads, strict=True)
+        if grad is not None and output.requires_grad
+    ]
+    sources = [
+        alias for alias, want in zip(aliases, wanted, strict=True) if want and alias is not None
+    ]
+    if not pairs or not sources:
+        return (None,) * len(inputs)
+    outputs, seeds = zip(*pairs, strict=True)
+    results = iter(
+        torch.autograd.grad(outputs, sources, seeds, create_graph=True, allow_unused=True)
+    )
+    return tuple(next(results) if want else None for want in wanted)

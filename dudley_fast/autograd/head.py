@@ -1,0 +1,82 @@
+"""The fused loss heads. Off the GPU they are a few ops on a few numbers, so PyTorch runs them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .. import reference
+from ..backends import backend_for
+from ..specs import Bound, CriticTerms, Objective
+from .engine import Grads, differentiate_again, wanted_grads
+
+
+def critic_head(
+    real: Tensor, fake: Tensor, r1: Tensor | None, multiplier: Tensor | float, objective: Objective
+) -> CriticTerms:
+    backend = backend_for(real)
+    if not backend.runs_kernels:
+        return reference.critic_loss(real, fake, r1, multiplier, objective)
+    return CriticTerms(*CriticHead.apply(real, fake, r1, multiplier, objective, backend))
+
+
+def generator_head(fake: Tensor, bound: Bound) -> Tensor:
+    backend = backend_for(fake)
+    if not backend.runs_kernels:
+        return reference.generator_loss(fake, bound)
+    loss: Tensor = GeneratorHead.apply(fake, bound, backend)
+    return loss
+
+
+class CriticHead(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        real: Tensor,
+        fake: Tensor,
+        r1: Tensor | None,
+        multiplier: Tensor | float,
+        objective: Objective,
+        backend: Any,
+    ) -> tuple[Tensor, ...]:
+        terms, kept = backend.critic_head(real, fake, r1, multiplier, objective)
+        ctx.objective, ctx.backend = objective, backend
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(real, fake, r1, kept)
+        return tuple(terms)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
+        *inputs, kept = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            results = differentiate_again(
+                lambda real, fake, r1: reference.critic_loss(
+                    real, fake, r1, kept[-1], ctx.objective
+                ),
+                inputs,
+                wanted_grads(ctx, inputs),
+                grads,
+            )
+        else:
+            results = ctx.backend.critic_head_backward(*inputs, kept, grads, ctx.objective)
+        return *results, None, None, None
+
+
+class GeneratorHead(Function):
+    @staticmethod
+    def forward(ctx: Any, fake: Tensor, bound: Bound, backend: Any) -> Tensor:
+        ctx.bound, ctx.backend = bound, backend
+        ctx.save_for_backward(fake)
+        loss: Tensor = backend.generator_head(fake, bound)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> Grads:
+        (fake,) = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return ctx.backend.generator_head_backward(fake, d_loss, ctx.bound), None, None
+        (d_fake,) = differentiate_again(
+            lambda fake: [reference.generator_loss(fake, ctx.bound)], [fake], [True], [d_loss]
+        )
+        return d_fake, None, None

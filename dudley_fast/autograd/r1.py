@@ -1,0 +1,135 @@
+"""Scores and R1 of a piecewise linear stack, with their exact gradients in four passes.
+
+    1. forward           the scores h, and the masks m
+    2. input gradients   from dh = 1: each layer's delta, g = dh/dx, and q = |g|^2
+    3. tangent           u_0 = c x + 2 e g,  u_l = m_l (W_l u_(l-1) + c b_l)
+    4. weight gradients  dW_l = wgrad(u_(l-1), delta_l),  db_l = sum(c delta_l)
+
+where c = dL/dh and e = dL/dq, one number each a sample. The loss's own backward signal is
+c delta_l, so passes 3 and 4 serve the loss and the penalty at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .. import reference
+from ..backends import Backend
+from ..layout import image_size, is_channels_last, memory_format
+from ..specs import Epilogue, Layer, PartialGrads
+from .engine import Grads, differentiate_again, wanted_grads, without_autocast
+from .schedule import (
+    Plan,
+    Stage,
+    deltas_downward,
+    flat_parameters,
+    forward_pass,
+    projected,
+    restored_stages,
+    stage_tensors,
+    through,
+    wanted_stages,
+)
+from .stack import Stack, plan_for
+
+
+def closed_form_r1(x: Tensor, layers: Sequence[Layer], penalised: int) -> tuple[Tensor, Tensor]:
+    """Scores of shape (N, 1, 1, 1), and R1 of the first `penalised` samples."""
+    plan = plan_for(x, layers, planar_output=True)
+    scores, r1 = ScoresAndR1.apply(plan, penalised, x, *flat_parameters(layers))
+    return scores, r1
+
+
+class ScoresAndR1(Function):
+    @staticmethod
+    @without_autocast
+    def forward(
+        ctx: Any, plan: Plan, penalised: int, x: Tensor, *parameters: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        backend = plan.backend
+        arranged = backend.arrange(x)
+        scores, stages = forward_pass(
+            plan, plan.layers(parameters), arranged, keep_masks=True, keep_inputs=False
+        )
+        deltas = list(deltas_downward(backend, stages, torch.ones_like(scores)))[::-1]
+        stages = [stage._replace(kept=delta) for stage, delta in zip(stages, deltas, strict=True)]
+        like_x = Epilogue(planar=not is_channels_last(arranged))
+        g = through(backend, stages[0], deltas[0][:penalised], like_x)
+        ctx.plan = plan
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, g, *stage_tensors(stages))
+        return scores, backend.squared_norms(g)
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, d_scores: Tensor | None, d_r1: Tensor | None) -> Grads:
+        plan: Plan = ctx.plan
+        x, g, *tensors = ctx.saved_tensors
+        stages = restored_stages(plan, image_size(x), tensors)
+        inputs = (x, *flat_parameters([stage.layer for stage in stages]))
+        want_x, *wanted = wanted_grads(ctx, inputs)
+
+        if torch.is_grad_enabled():
+
+            def general(x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
+                scores, r1 = reference.scores_and_r1(
+                    lambda x: Stack.apply(plan, True, x, *parameters), x
+                )
+                return scores, r1[: len(g)]
+
+            grads = differentiate_again(general, inputs, (want_x, *wanted), (d_scores, d_r1))
+            return None, None, *grads
+
+        wide = torch.promote_types(x.dtype, torch.float32)
+        c = x.new_zeros(len(x), dtype=wide) if d_scores is None else d_scores.to(wide).reshape(-1)
+        e = x.new_zeros(len(g), dtype=wide) if d_r1 is None else d_r1
+        c, e = c.contiguous(), e.contiguous()
+        dx = input_grads(plan, stages[0], g, c) if want_x else None
+        grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted_stages(wanted))
+        return None, None, dx, *grads
+
+
+def input_grads(plan: Plan, first: Stage, g: Tensor, c: Tensor) -> Tensor:
+    """c g. R1 is piecewise constant in x, so it adds nothing."""
+    if len(g) < len(c) and first.kept is not None:
+        g = through(plan.backend, first, first.kept, Epilogue())
+    return (g * c.view(-1, 1, 1, 1)).to(g.dtype, memory_format=memory_format(plan.planar_input))
+
+
+def parameter_grads(
+    backend: Backend,
+    stages: Sequence[Stage],
+    x: Tensor,
+    g: Tensor,
+    c: Tensor,
+    e: Tensor,
+    wanted: Sequence[int],
+) -> Grads:
+    layers = [stage.layer for stage in stages]
+    if not wanted:
+        return projected(backend, layers, {})
+    scale = None
+    if x.dtype == torch.float16:
+        # c and e may be tiny or loss-scaled. The passes are linear in them, so take their size out.
+        scale = torch.linalg.vector_norm(torch.cat([c, e])).clamp_min(1e-30)
+        c, e = c / scale, e / scale
+
+    partials: dict[int, PartialGrads] = {}
+    u = backend.tangent_seed(backend.arrange(x), g, c, e)
+    for k, (layer, filters, _, mask, delta) in enumerate(stages[: wanted[-1] + 1]):
+        if k in wanted and delta is not None:
+            partials[k] = backend.weight_grad(u, delta, layer.geometry, layer.bias is not None, c)
+        if k < wanted[-1]:
+            epilogue = Epilogue(bias=layer.bias, sample_scale=c, slope=layer.slope, mask=mask)
+            u = backend.conv(u, filters, layer.geometry, epilogue).values
+    if scale is not None:
+        partials = {k: rescaled(partial, scale) for k, partial in partials.items()}
+    return projected(backend, layers, partials)
+
+
+def rescaled(partials: PartialGrads, scale: Tensor) -> PartialGrads:
+    bias = None if partials.bias is None else partials.bias * scale
+    return PartialGrads(partials.weight.float() * scale, bias)

@@ -1,0 +1,114 @@
+"""The passes over a stack of layers, outside autograd. A delta is a pre-activation's gradient."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..backends import Backend
+from ..geometry import Geometry, Size
+from ..layout import channels_last, image_size
+from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads
+from .engine import Grads
+
+
+class Plan(NamedTuple):
+    """A stack without its tensors, which autograd wants as arguments of their own."""
+
+    backend: Backend
+    shapes: tuple[tuple[Geometry, float | None], ...]
+    planar_input: bool
+    planar_output: bool
+
+    def layers(self, parameters: Sequence[Tensor | None]) -> list[Layer]:
+        return [
+            Layer._make((*shape, *parameters[3 * k : 3 * k + 3]))
+            for k, shape in enumerate(self.shapes)
+        ]
+
+
+def flat_parameters(layers: Sequence[Layer]) -> list[Tensor | None]:
+    return [tensor for layer in layers for tensor in (layer.v, layer.g, layer.bias)]
+
+
+class Stage(NamedTuple):
+    """A layer, and what the forward pass left of it."""
+
+    layer: Layer
+    filters: Filters
+    input_size: Size
+    mask: Tensor | None
+    kept: Tensor | None  # the layer's input, or its delta: the factor that backward cannot remake
+
+
+def stage_tensors(stages: Sequence[Stage]) -> list[Tensor | None]:
+    """For `save_for_backward`, which frees them in time and lets checkpointing drop them."""
+    return [
+        tensor
+        for layer, filters, _, mask, kept in stages
+        for tensor in (layer.v, layer.g, layer.bias, *filters, mask, kept)
+    ]
+
+
+def restored_stages(plan: Plan, size: Size, tensors: Sequence[Tensor]) -> list[Stage]:
+    stages = []
+    for k, (geometry, slope) in enumerate(plan.shapes):
+        v, g, bias, weight, transposed, mask, kept = tensors[7 * k : 7 * k + 7]
+        layer = Layer(geometry, slope, v, g, bias)
+        stages.append(Stage(layer, Filters(weight, transposed), size, mask, kept))
+        size = geometry.output_size(size)
+    return stages
+
+
+def forward_pass(
+    plan: Plan, layers: Sequence[Layer], x: Tensor, keep_masks: bool, keep_inputs: bool
+) -> tuple[Tensor, list[Stage]]:
+    stages: list[Stage] = []
+    for layer, filters in zip(layers, plan.backend.prepare(layers, x.dtype), strict=True):
+        last = len(stages) == len(layers) - 1
+        epilogue = Epilogue(
+            bias=layer.bias,
+            slope=layer.slope,
+            keep_mask=keep_masks,
+            escapes=last,
+            planar=last and plan.planar_output,
+        )
+        y, mask, _ = plan.backend.conv(x, filters, layer.geometry, epilogue)
+        stages.append(Stage(layer, filters, image_size(x), mask, x if keep_inputs else None))
+        x = y
+    return x, stages
+
+
+def deltas_downward(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> Iterator[Tensor]:
+    """Each stage's delta, last stage first. One is computed only when it is asked for."""
+    top = stages[-1]
+    if top.mask is None or top.layer.slope is None:
+        delta = channels_last(dy)
+    else:
+        delta = backend.gate(dy, top.mask, top.layer.slope)
+    yield delta
+    for stage, below in zip(stages[:0:-1], stages[-2::-1], strict=True):
+        epilogue = Epilogue(slope=below.layer.slope, mask=below.mask)
+        delta = through(backend, stage, delta, epilogue)
+        yield delta
+
+
+def through(backend: Backend, stage: Stage, delta: Tensor, epilogue: Epilogue) -> Tensor:
+    """A stage's input gradient."""
+    geometry = stage.layer.geometry
+    return backend.input_grad(delta, stage.filters, geometry, stage.input_size, epilogue).values
+
+
+def wanted_stages(wanted_parameters: Sequence[bool]) -> list[int]:
+    return sorted({index // 3 for index, wanted in enumerate(wanted_parameters) if wanted})
+
+
+def projected(
+    backend: Backend, layers: Sequence[Layer], partials: dict[int, PartialGrads]
+) -> Grads:
+    """The flat parameters' gradients, from the partials of some of the layers."""
+    by_layer = {}
+    if partials:
+        grads = backend.project([layers[k] for k in partials], list(partials.values()))
+        by_layer = dict(zip(partials, grads, strict=True))
+    return tuple(grad for k in range(len(layers)) for grad in by_layer.get(k, LayerGrads()))

@@ -1,0 +1,5 @@
+"""Running existing models on the fused ops."""
+
+from .sequential import accelerate
+
+__all__ = ["accelerate"]

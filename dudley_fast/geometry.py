@@ -1,0 +1,104 @@
+"""Conv shapes, in plain Python. Every layer is a 2-D conv: 1-D and linear ones have unit sides."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Size = tuple[int, int]
+
+
+class Geometry(NamedTuple):
+    """What is fixed about a conv. Batch and image sizes are not, so they cause no recompiles."""
+
+    in_channels: int
+    out_channels: int
+    kernel_h: int = 1
+    kernel_w: int = 1
+    stride_h: int = 1
+    stride_w: int = 1
+    pad_h: int = 0
+    pad_w: int = 0
+    dilation_h: int = 1
+    dilation_w: int = 1
+    groups: int = 1
+    is_linear: bool = False  # PyTorch has one TF32 setting for convs and another for linear layers
+
+    @property
+    def kernel(self) -> Size:
+        return self.kernel_h, self.kernel_w
+
+    @property
+    def stride(self) -> Size:
+        return self.stride_h, self.stride_w
+
+    @property
+    def padding(self) -> Size:
+        return self.pad_h, self.pad_w
+
+    @property
+    def dilation(self) -> Size:
+        return self.dilation_h, self.dilation_w
+
+    @property
+    def taps(self) -> int:
+        return self.kernel_h * self.kernel_w
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def filter_length(self) -> int:
+        return self.taps * self.group_inputs
+
+    @property
+    def weight_shape(self) -> tuple[int, int, int, int]:
+        return self.out_channels, self.group_inputs, self.kernel_h, self.kernel_w
+
+    def output_size(self, size: Size) -> Size:
+        reach_h = self.dilation_h * (self.kernel_h - 1) + 1
+        reach_w = self.dilation_w * (self.kernel_w - 1) + 1
+        return (
+            (size[0] + 2 * self.pad_h - reach_h) // self.stride_h + 1,
+            (size[1] + 2 * self.pad_w - reach_w) // self.stride_w + 1,
+        )
+
+    def covers(self, size: Size) -> bool:
+        """Whether one filter spans the whole input, which makes the conv a matrix product."""
+        return (
+            size == self.kernel
+            and self.groups == 1
+            and self.padding == (0, 0)
+            and self.dilation == (1, 1)
+        )
+
+    def flattened(self) -> "Geometry":
+        """A covering conv as a 1 x 1 conv on the channels-last values of a whole sample."""
+        return Geometry(self.filter_length, self.out_channels, is_linear=self.is_linear)
+
+
+def conv_geometry(
+    weight_shape: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Geometry:
+    """From the arguments of a 1-D or 2-D conv."""
+    filters, width, *kernel = weight_shape
+    if len(kernel) == 1:
+        kernel, stride = [1, *kernel], (1, *stride)
+        padding, dilation = (0, *padding), (1, *dilation)
+    sides = (*kernel, *stride, *padding, *dilation)
+    return Geometry._make((width * groups, filters, *sides, groups, False))
+
+
+def same_padding(
+    kernel: Sequence[int], dilation: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """For padding="same": each axis's padding on both sides, and what its end needs on top."""
+    totals = [step * (taps - 1) for taps, step in zip(kernel, dilation, strict=True)]
+    return tuple(total // 2 for total in totals), tuple(total % 2 for total in totals)

@@ -1,0 +1,31 @@
+"""Memory formats of 4-D tensors: planar (PyTorch's default) or channels-last."""
+
+import torch
+from torch import Tensor
+
+from .geometry import Size
+
+CHANNELS_LAST = torch.channels_last
+
+
+def memory_format(planar: bool) -> torch.memory_format:
+    return torch.contiguous_format if planar else CHANNELS_LAST
+
+
+def looks_planar(x: Tensor) -> bool:
+    """Whether `nn.Conv2d` would answer `x` in planar format. Ambiguous strides count as planar."""
+    _, channel_step, row_step, column_step = x.stride()
+    return not (0 < channel_step <= column_step <= row_step and x.shape[2] * x.shape[3] > 1)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=CHANNELS_LAST)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=CHANNELS_LAST)
+
+
+def image_size(x: Tensor) -> Size:
+    _, _, height, width = x.shape
+    return height, width

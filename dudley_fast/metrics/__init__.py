@@ -1,0 +1,5 @@
+"""Scores for generated images."""
+
+from .parzen import ParzenScore, parzen_score
+
+__all__ = ["ParzenScore", "parzen_score"]

@@ -1,0 +1,82 @@
+"""Scores with their R1 penalty: in closed form where the critic allows, else by double backward."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import checks, reference
+from .autograd.r1 import closed_form_r1
+from .backends import backend_for
+from .convert.runs import Run, whole_critic
+from .convert.sequential import execute, reshaped
+from .dispatch import autocast_dtype, checked_input, is_traced
+
+Critic = Callable[[Tensor], Tensor]
+
+# Up to this much work in a forward pass a GPU waits on launches, and one pass over real and fake
+# together halves them. It costs a tangent pass on the fakes and more memory, so larger ones part.
+JOIN_UP_TO_MULTIPLY_ADDS = 4 * 10**9
+
+
+def scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The critic's scores, and each sample's squared input gradient. Both are differentiable.
+
+    Equal to:
+        scores = critic(x)
+        r1 = grad(scores.sum(), x, create_graph=True)[0].square().flatten(1).sum(1)
+    """
+    checks.batch("x", x)
+    run = recognised(critic, x)
+    if run is None:
+        return reference.scores_and_r1(critic, x)
+    scores, r1 = closed_form(run, x, len(x))
+    return reshaped(scores, run.output_shape), r1
+
+
+def scores_only(critic: Critic, x: Tensor) -> Tensor:
+    run = recognised(critic, x)
+    return critic(x) if run is None else execute(run, x)
+
+
+def real_and_fake_scores(
+    critic: Critic, real: Tensor, fake: Tensor, with_r1: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The scores of both sets, and R1 on the real one."""
+    if autocast_dtype(real) is None:
+        checks.same_dtype("fake", fake, "real", real)
+    run = recognised(critic, real)
+    r1 = None
+    if run is None:
+        real_scores, r1 = reference.scores_and_r1(critic, real) if with_r1 else (critic(real), None)
+        return real_scores, critic(fake), r1
+    if not joins(run, real, fake):
+        real_scores, r1 = (
+            closed_form(run, real, len(real)) if with_r1 else (execute(run, real), None)
+        )
+        return real_scores, scores_only(critic, fake), r1
+
+    both = torch.cat([real, fake])
+    run = run._replace(input_images=(len(both), *run.input_images[1:]), output_shape=(len(both),))
+    scores, r1 = closed_form(run, both, len(real)) if with_r1 else (execute(run, both), None)
+    real_scores, fake_scores = scores.split_with_sizes([len(real), len(fake)])
+    return real_scores, fake_scores, r1
+
+
+def recognised(critic: Critic, x: Tensor) -> Run | None:
+    if not callable(critic):
+        raise TypeError(f"critic must be a module or a function, not {type(critic).__name__}")
+    return None if is_traced() else whole_critic(critic, x)
+
+
+def joins(run: Run, real: Tensor, fake: Tensor) -> bool:
+    return (
+        run.multiply_adds <= JOIN_UP_TO_MULTIPLY_ADDS
+        and real.shape[1:] == fake.shape[1:]
+        and backend_for(real).runs_kernels
+    )
+
+
+def closed_form(run: Run, x: Tensor, penalised: int) -> tuple[Tensor, Tensor]:
+    x = checked_input(reshaped(x, run.input_images), run.layers)
+    return closed_form_r1(x, run.layers, penalised)

@@ -1,0 +1,118 @@
+"""Every op in plain PyTorch: the specification that the kernels are held to."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_input
+
+from .specs import Bound, CriticTerms, Layer, Objective, Upsampler
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32, the precision of all norms and penalties."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def filter_norms(v: Tensor) -> Tensor:
+    """Each filter's norm. A zero filter's counts as 1, so it stays zero and can still learn."""
+    squares = widened(v).square().sum(tuple(range(1, v.ndim)), keepdim=True)
+    return torch.where(squares < torch.finfo(squares.dtype).tiny, 1.0, squares).sqrt()
+
+
+def weight_norm(v: Tensor, g: Tensor) -> Tensor:
+    norms = filter_norms(v)
+    return (v * (g.reshape(norms.shape) / norms)).to(v.dtype)
+
+
+def weight_norm_backward(d_weight: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    norms = filter_norms(v)
+    unit = v / norms
+    d_g = (unit * d_weight).sum(tuple(range(1, v.ndim)), keepdim=True)
+    d_v = torch.addcmul(d_weight, unit, d_g, value=-1) * (g.reshape(norms.shape) / norms)
+    return d_v.to(v.dtype), d_g.reshape(g.shape).to(g.dtype)
+
+
+def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
+    for shape, slope, v, g, bias in layers:
+        weight = v if g is None else weight_norm(v, g)
+        if shape.is_linear:
+            x = F.linear(x.flatten(1), weight, bias)[:, :, None, None]
+        else:
+            weight = weight.reshape(shape.weight_shape)
+            x = F.conv2d(x, weight, bias, shape.stride, shape.padding, shape.dilation, shape.groups)
+        if slope is not None:
+            x = F.leaky_relu(x, slope)
+    return x
+
+
+def upsample(x: Tensor, blocks: Sequence[Upsampler]) -> Tensor:
+    """Leaves the running statistics alone."""
+    for (shape, slope, weight, _, _), size, norm in blocks:
+        options = shape.stride, shape.padding, shape.dilation, shape.groups
+        x = conv2d_input((len(x), shape.in_channels, *size), weight.to(x.dtype), x, *options)
+        if norm is not None:
+            x = F.batch_norm(x, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
+        if slope is not None:
+            x = F.leaky_relu(x, slope)
+    return x
+
+
+def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The general double backward: right for any critic."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        scores = critic(x)
+        if not isinstance(scores, Tensor):
+            raise TypeError(f"critic must return a tensor of scores, not {type(scores).__name__}")
+        (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=differentiable)
+    r1 = widened(slopes).square().unsqueeze(-1).flatten(1).sum(1)
+    return (scores if differentiable else scores.detach()), r1
+
+
+def bounded(scores: Tensor, bound: Bound) -> Tensor:
+    scores = widened(scores)
+    if bound == "tanh":
+        return scores.tanh()
+    if bound == "softplus":
+        return F.logsigmoid(scores)
+    return scores
+
+
+def bound_penalty(f: Tensor, objective: Objective) -> Tensor:
+    if objective.bound is None:
+        return f.new_zeros(())
+    if objective.bound == "softplus":
+        return (f - math.log(0.5)).square().mean()
+    squares = f.square().mean() if objective.norm == "rms" else f.square().sum()
+    # The square root has no derivative at zero; take 0 there, at every order.
+    zero = squares == 0
+    size = torch.where(zero, 0.0, torch.where(zero, 1.0, squares).sqrt())
+    return (size - objective.gamma).square()
+
+
+def critic_loss(
+    real_scores: Tensor,
+    fake_scores: Tensor,
+    r1: Tensor | None,
+    multiplier: Tensor | float,
+    objective: Objective,
+) -> CriticTerms:
+    real = bounded(real_scores, objective.bound).flatten()
+    fake = bounded(fake_scores, objective.bound).flatten()
+    gap = real.mean() - fake.mean()
+    penalty = bound_penalty(torch.cat([real, fake]), objective)
+    variance = real.var(correction=0) + fake.var(correction=0)
+    r1_mean = gap.new_zeros(()) if r1 is None else widened(r1).mean()
+    if isinstance(multiplier, Tensor):
+        # A copy, because the multiplier may be updated in place before the backward pass.
+        multiplier = multiplier.to(gap.dtype, copy=True)
+    loss = multiplier * penalty + objective.dv_weight * variance + objective.r1_weight * r1_mean
+    return CriticTerms(loss - gap, gap, penalty, variance, r1_mean)
+
+
+def generator_loss(fake_scores: Tensor, bound: Bound) -> Tensor:
+    return -bounded(fake_scores, bound).mean()

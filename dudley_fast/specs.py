@@ -1,0 +1,100 @@
+"""The records that pass between the levels of the library."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from .geometry import Geometry, Size
+
+Bound = Literal["linear", "tanh", "softplus"] | None
+Norm = Literal["rms", "l2"]
+
+
+class Layer(NamedTuple):
+    """leaky_relu(conv(x, g * v / |v|) + bias). Without `g`, `v` is the weight itself."""
+
+    geometry: Geometry
+    slope: float | None
+    v: Tensor
+    g: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class LayerGrads(NamedTuple):
+    v: Tensor | None = None
+    g: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Filters(NamedTuple):
+    """A layer's weight, normalised and cast, in the forms that the convs read."""
+
+    weight: Tensor  # (out, in / groups, height, width), channels-last
+    transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
+
+
+class PartialGrads(NamedTuple):
+    """Gradients of a `Filters.weight` and its bias, still to be summed over the first axis."""
+
+    weight: Tensor  # (splits, *the weight's shape); the kernels need each split channels-last
+    bias: Tensor | None = None  # (splits, out)
+
+
+class Epilogue(NamedTuple):
+    """What happens to a conv's result before it is stored, in this order."""
+
+    bias: Tensor | None = None
+    sample_scale: Tensor | None = None  # multiplies the bias, one factor a sample
+    slope: float | None = None  # multiplies the values where the mask is off
+    mask: Tensor | None = None  # a mask kept earlier; without one, the values' own signs
+    keep_mask: bool = False
+    escapes: bool = False  # the caller's code gets the values, and may write to them
+    moments: bool = False  # sum the values, and their products with `partner`, by channel
+    partner: Tensor | None = None  # channels-last; the values themselves when absent
+    planar: bool = False
+
+
+class Result(NamedTuple):
+    values: Tensor
+    mask: Tensor | None = None  # in the back end's own format
+    moments: Tensor | None = None  # (2, parts, channels) float64, to be summed over the parts
+
+
+class Normalisation(NamedTuple):
+    """A BatchNorm in training mode."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+    momentum: float
+    eps: float
+
+
+class Upsampler(NamedTuple):
+    """The input gradient of `layer`'s conv, of `size`; then `norm`, and then `layer`'s slope."""
+
+    layer: Layer
+    size: Size
+    norm: Normalisation | None
+
+
+class Objective(NamedTuple):
+    """The settings of the critic's loss."""
+
+    bound: Bound
+    gamma: float
+    dv_weight: float
+    r1_weight: float
+    norm: Norm
+
+
+class CriticTerms(NamedTuple):
+    """loss = -gap + multiplier * bound_penalty + dv_weight * variance + r1_weight * r1."""
+
+    loss: Tensor
+    gap: Tensor
+    bound_penalty: Tensor
+    variance: Tensor
+    r1: Tensor

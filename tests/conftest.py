@@ -1,0 +1,107 @@
+import os
+
+import pytest
+import torch
+
+import dudley_fast as df
+from dudley_fast.backends.choice import why_not
+from dudley_fast.backends.native import load_extension
+
+from .support import extension
+
+# Triton reads this as each kernel is defined, so one process has the GPU or the interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if INTERPRETED:
+    from .support import interpreter
+
+    interpreter.install()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mnist", help="a folder of MNIST's IDX files, for the tests on real data")
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    monkeypatch.delenv("DUDLEY_FAST_BACKEND", raising=False)
+    monkeypatch.setenv("DUDLEY_FAST_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def precision():
+    """Sets float32's arithmetic for convs and linear layers alike. It starts as "ieee"."""
+    settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    before = [setting.fp32_precision for setting in settings]
+
+    def choose(name):
+        for setting in settings:
+            setting.fp32_precision = name
+
+    choose("ieee")
+    yield choose
+    torch.backends.cudnn.allow_tf32 = True  # the old API's default, which a test may have changed
+    for setting, name in zip(settings, before, strict=True):
+        setting.fp32_precision = name
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the Triton kernels launched so far."""
+    from triton.runtime.jit import KernelInterface
+
+    names, original = [], KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        names.append(kernel.fn.__name__.removesuffix("_kernel"))
+        return original(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    return names
+
+
+@pytest.fixture(params=["interpreter", "gpu"])
+def device(request, monkeypatch, precision):
+    """Where the Triton kernels run. They are forced, and fresh buffers are full of NaN."""
+    if request.param == "gpu" and INTERPRETED:
+        pytest.skip("needs a CUDA GPU")
+    if request.param == "interpreter" and not INTERPRETED:
+        pytest.skip("this process compiles for the GPU; set TRITON_INTERPRET=1 for the interpreter")
+
+    def poisoned(allocate):
+        def allocate_and_poison(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if tensor.numel() < 2**27:
+                tensor.data.fill_(torch.nan if tensor.is_floating_point() else 85)
+            return tensor
+
+        return allocate_and_poison
+
+    monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
+    monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
+    with df.use_backend("triton"):
+        yield torch.device("cpu" if INTERPRETED else "cuda")
+
+
+@pytest.fixture(scope="session")
+def emulated_extension(tmp_path_factory):
+    """csrc/, compiled to run on CPU threads."""
+    return extension.load(extension.build(tmp_path_factory.mktemp("extension")))
+
+
+@pytest.fixture
+def native(device, request):
+    """Forces the "native" back end: the real extension on a GPU, and its emulation otherwise."""
+    if device.type == "cuda":
+        if reason := why_not("native", torch.device("cuda", 0), torch.float32):
+            pytest.skip(reason)
+        module = extension.Recorder(load_extension())
+    else:
+        module = extension.Recorder(request.getfixturevalue("emulated_extension"))
+    with extension.serving_as_native(module):
+        yield module

@@ -1,0 +1,56 @@
+"""Builds csrc/ for the CPU, and puts it in the real extension's place."""
+
+import importlib.util
+import subprocess
+import sysconfig
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pybind11
+
+import dudley_fast as df
+from dudley_fast.backends import choice
+
+CSRC = Path(__file__).parents[2] / "csrc"
+
+
+def build(folder, *flags, csrc=CSRC):
+    library = folder / "_C.so"
+    includes = [
+        f"-I{path}" for path in (csrc, pybind11.get_include(), sysconfig.get_path("include"))
+    ]
+    sources = [csrc / "bindings.cpp", Path(__file__).with_name("cuda_on_cpu.cpp")]
+    options = ["-std=c++20", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *flags]
+    subprocess.run(["g++", *options, *includes, *sources, "-o", library], check=True)
+    return library
+
+
+def load(library):
+    spec = importlib.util.spec_from_file_location("_C", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class Recorder:
+    """An extension that notes its launches."""
+
+    def __init__(self, module, launches=None):
+        self.module, self.launches = module, [] if launches is None else launches
+
+    def __getattr__(self, name):
+        if name in ("prepare_filters", "project_grads"):
+            self.launches.append(name)
+        return getattr(self.module, name)
+
+
+@contextmanager
+def serving_as_native(module):
+    stand_ins = {"load_extension": lambda: module, "why_not_native": lambda device: None}
+    choice.load_backend.cache_clear()
+    try:
+        with mock.patch.multiple(choice, **stand_ins), df.use_backend("native"):
+            yield
+    finally:
+        choice.load_backend.cache_clear()
