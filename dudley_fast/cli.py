@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    # Adam says this of the steps that come before a graph's capture.
+    warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
     try:
         if args.command == "doctor":
             return 0 if doctor() else 1

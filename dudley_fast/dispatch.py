@@ -12,8 +12,12 @@ from .specs import Layer
 
 
 def is_traced() -> bool:
-    """Dynamo drops a Function's second order without a word, so it is given the plain formulas."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    """Tracers get the plain formulas. Dynamo would silently drop a Function's second order."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -75,6 +75,11 @@ class Geometry(NamedTuple):
             and self.dilation == (1, 1)
         )
 
+    def may_miss_input(self, size: Size) -> bool:
+        """Whether some output's taps could all fall on padding."""
+        axes = zip(size, self.kernel, self.padding, self.dilation, strict=True)
+        return any(pad > step * (taps - 1) or side < step for side, taps, pad, step in axes)
+
     def flattened(self) -> "Geometry":
         """A covering conv as a 1 x 1 conv on the channels-last values of a whole sample."""
         return Geometry(self.filter_length, self.out_channels, is_linear=self.is_linear)

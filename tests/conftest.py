@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +25,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--mnist", help="a folder of MNIST's IDX files, for the tests on real data")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the slowest compile checks"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("slow: pass --exhaustive")
+
+
+@pytest.fixture
+def mnist(request):
+    folder = request.config.getoption("--mnist")
+    if folder is None:
+        pytest.skip("needs real data: pass --mnist FOLDER")
+    return Path(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -114,6 +114,7 @@ def test_the_bias_gradient_alone(device, launches):
     assert launches == ["bias_grad"]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_tf32_is_unbiased_and_keeps_nan_and_infinity(device, precision):
     precision("tf32")
     geometry = Geometry(32, 8)

@@ -84,6 +84,11 @@ def test_gradcheck_and_gradgradcheck(op, x_shape, v_shape, options):
     assert gradgradcheck(function, inputs)
 
 
+def test_a_dilated_conv_that_sees_only_padding_does_not_crash():
+    layer = df.WNConv2d(5, 5, 1, stride=(1, 3), padding=(1, 2), dilation=2)
+    assert torch.equal(layer(torch.randn(2, 5, 7, 1)), layer.bias.view(5, 1, 1).expand(2, 5, 9, 2))
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 @pytest.mark.parametrize("padding", [2, "same", "valid"])
@@ -226,6 +231,12 @@ def test_the_second_order_survives_dynamo():
         plain.grads(plain.scores_and_r1(compiled, x)[1].sum(), critic.parameters()),
         plain.grads(plain.scores_and_r1(twin, x)[1].sum(), twin.parameters()),
     )
+
+
+def test_torch_func_gives_per_sample_input_gradients():
+    critic, x = cases.tiny_critic().double(), torch.randn(2, 3, 8, 8, dtype=torch.float64)
+    slopes = torch.func.vmap(torch.func.grad(lambda image: critic(image[None]).sum()))(x)
+    plain.assert_close([slopes], plain.grads(plain.twin(critic)(x.requires_grad_()).sum(), [x]))
 
 
 def test_importing_the_library_loads_no_kernels_and_no_trainer():

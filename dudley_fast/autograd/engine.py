@@ -14,7 +14,7 @@ Grads = tuple[Tensor | None, ...]
 def will_use(node: Any) -> bool:
     """Whether this backward pass reaches `node`; true when in doubt."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
         return True
 

@@ -83,10 +83,8 @@ class ScoresAndR1(Function):
             grads = differentiate_again(general, inputs, (want_x, *wanted), (d_scores, d_r1))
             return None, None, *grads
 
-        wide = torch.promote_types(x.dtype, torch.float32)
-        c = x.new_zeros(len(x), dtype=wide) if d_scores is None else d_scores.to(wide).reshape(-1)
-        e = x.new_zeros(len(g), dtype=wide) if d_r1 is None else d_r1
-        c, e = c.contiguous(), e.contiguous()
+        c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
+        e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         dx = input_grads(plan, stages[0], g, c) if want_x else None
         grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted_stages(wanted))
         return None, None, dx, *grads
@@ -114,6 +112,7 @@ def parameter_grads(
     scale = None
     if x.dtype == torch.float16:
         # c and e may be tiny or loss-scaled. The passes are linear in them, so take their size out.
+        c = c.float()
         scale = torch.linalg.vector_norm(torch.cat([c, e])).clamp_min(1e-30)
         c, e = c / scale, e / scale
 

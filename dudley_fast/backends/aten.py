@@ -136,6 +136,6 @@ class AtenBackend:
         return reference.widened(g).square().sum((1, 2, 3))
 
     def tangent_seed(self, x: Tensor, g: Tensor, c: Tensor, e: Tensor) -> Tensor:
-        u = x * by_sample(c)
+        u = x * by_sample(reference.widened(c))
         u[: len(g)].addcmul_(g, by_sample(e), value=2)
         return u.to(x.dtype)

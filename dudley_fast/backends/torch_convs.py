@@ -27,7 +27,11 @@ def is_matrix_product(geometry: Geometry, size: Size, like: Tensor) -> bool:
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if is_matrix_product(geometry, image_size(x), x):
         return as_images(F.linear(as_rows(x), as_rows(weight), bias), (1, 1))
-    options = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
+    padding = geometry.padding
+    if x.is_cpu and geometry.may_miss_input(image_size(x)):
+        # oneDNN's channels-last conv can crash on outputs that see nothing but its own padding.
+        x, padding = F.pad(x, (geometry.pad_w,) * 2 + (geometry.pad_h,) * 2), (0, 0)
+    options = geometry.stride, padding, geometry.dilation, geometry.groups
     return F.conv2d(channels_last(x), weight, bias, *options)
 
 
@@ -74,7 +78,7 @@ def input_grad_by_phases(dy: Tensor, weight: Tensor, geometry: Geometry, size: S
     by_phase = by_phase.permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
     phases = F.conv2d(channels_last(dy), channels_last(by_phase), padding=(taps_h - 1, taps_w - 1))
     batch, _, cells_h, cells_w = phases.shape
-    padded = phases.permute(0, 2, 3, 1).unflatten(3, (stride_h, -1)).transpose(2, 3)
+    padded: Tensor = phases.permute(0, 2, 3, 1).unflatten(3, (stride_h, -1)).transpose(2, 3)
     padded = padded.reshape(batch, cells_h * stride_h, cells_w * stride_w, channels)
     inside = padded.narrow(1, geometry.pad_h, size[0]).narrow(2, geometry.pad_w, size[1])
     return inside.permute(0, 3, 1, 2)

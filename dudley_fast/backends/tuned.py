@@ -1,4 +1,4 @@
-"""The "auto" back end on a GPU: each conv pass runs on the fastest of cuDNN and the Triton tiles."""
+"""The "auto" back end on a GPU: each conv pass takes the fastest of cuDNN and Triton's tiles."""
 
 import hashlib
 import os
@@ -107,7 +107,10 @@ class TunedBackend(TritonBackend):
         product: Product,
         on_cudnn: Callable[[], Outcome],
         on_tile: Callable[[Tile], Outcome],
+        forced: Tile | None,
     ) -> Outcome:
+        if forced:
+            return on_tile(forced)
         family = (*family, source.dtype, product.arithmetic, is_channels_last(source))
         # Sizes within a factor of two share a winner, so that batches of all sizes tune little.
         scale = product.rows.bit_length(), product.depth.bit_length()
@@ -135,7 +138,7 @@ class TunedBackend(TritonBackend):
 
         on_tile = partial(super().conv, x, filters, geometry, epilogue)
         family = "forward", geometry, signature(epilogue)
-        return self.fastest(family, x, forward_product(x, geometry), on_cudnn, on_tile)
+        return self.fastest(family, x, forward_product(x, geometry), on_cudnn, on_tile, tile)
 
     def input_grad(
         self,
@@ -153,7 +156,7 @@ class TunedBackend(TritonBackend):
         on_tile = partial(super().input_grad, dy, filters, geometry, size, epilogue)
         as_run, _, product = input_grad_work(dy, geometry, size, epilogue)
         family = "input gradient", as_run, signature(epilogue)
-        return self.fastest(family, dy, product, on_cudnn, on_tile)
+        return self.fastest(family, dy, product, on_cudnn, on_tile, tile)
 
     def weight_grad(
         self,
@@ -170,4 +173,4 @@ class TunedBackend(TritonBackend):
 
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale)
         family = "weight gradient", geometry, with_bias, sample_scale is not None
-        return self.fastest(family, x, weight_grad_product(dy, geometry), on_cudnn, on_tile)
+        return self.fastest(family, x, weight_grad_product(dy, geometry), on_cudnn, on_tile, tile)

@@ -37,7 +37,7 @@ def is_bare(module: nn.Module, allowed_pre_hooks: int = 0) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in vars(module)
-        or _has_any_global_hook()  # type: ignore[no-untyped-call]
+        or _has_any_global_hook()
     )
 
 

@@ -22,7 +22,7 @@ class FusedSequential(nn.Sequential):
 
     def forward(self, input: Any) -> Any:
         if is_traced():
-            return super().forward(input)  # type: ignore[no-untyped-call]
+            return super().forward(input)
         modules, x = list(leaves(self)), input
         while modules:
             run = longest_run(modules, x)

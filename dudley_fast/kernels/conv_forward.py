@@ -1,6 +1,9 @@
 """The forward conv, as an implicit GEMM:
 
-y[pixel, o] = epilogue(sum over (tap, c) of x[pixel * stride + tap * dilation - pad, c] w[o, tap, c])
+    y[pixel, o] = epilogue(sum over (tap, c) of x[pixel * stride + tap * dilation - pad, c]
+                                                w[o, tap, c])
+
+The im2col matrix is never stored: each tile of it is gathered as the reduction goes.
 """
 
 import triton

@@ -42,7 +42,9 @@ def sum_bias_split(
         grads = tl.load(dy + row * CHANNELS + channel[None, :], mask=inside, other=0.0)
         grads = grads.to(tl.float32)
         if sample_scale is not None:
-            grads *= tl.load(sample_scale + row // pixels, mask=row < rows, other=0.0)
+            grads *= tl.load(sample_scale + row // pixels, mask=row < rows, other=0.0).to(
+                tl.float32
+            )
         sums += grads
     tl.store(partials + split * CHANNELS + channel, tl.sum(sums, axis=0), mask=wanted)
 

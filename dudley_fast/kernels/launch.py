@@ -22,8 +22,10 @@ NARROW_CHANNELS = 4
 
 def launch(kernel: Any, programs: int, *args: Any, warps: int = 4, stages: int = 1) -> None:
     """Launch on the first argument's device, and on that device's current stream."""
+    # Left alone, ptxas spills for an occupancy that a pipeline's shared memory rules out anyway.
+    registers = 255 if stages > 1 else None
     with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, num_warps=warps, num_stages=stages)
+        kernel[(programs,)](*args, num_warps=warps, num_stages=stages, maxnreg=registers)
 
 
 def blank(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

@@ -44,7 +44,8 @@ def tangent_seed_kernel(
     sample = program // blocks
     position = program % blocks * BLOCK + tl.arange(0, BLOCK)
     offsets, inside = sample * length + position, position < length
-    u = tl.load(c + sample) * tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
+    u = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
+    u *= tl.load(c + sample).to(tl.float32)
     if sample < penalised:
         slopes = tl.load(g + offsets, mask=inside, other=0.0).to(tl.float32)
         u += 2.0 * tl.load(e + sample) * slopes

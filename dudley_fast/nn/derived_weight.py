@@ -8,7 +8,7 @@ from torch import Tensor
 
 MESSAGE = (
     "`weight` is computed from weight_g and weight_v, so writing to it would change nothing. "
-    "Use `layer.set_weight(values)`, as in `layer.set_weight(0.02 * torch.randn_like(layer.weight))`"
+    "Use `layer.set_weight(values)`, as in `layer.set_weight(torch.randn_like(layer.weight) / 50)`"
 )
 
 

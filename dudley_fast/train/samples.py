@@ -21,7 +21,7 @@ MAX_SAMPLE_BYTES = 2**31
 def generate(
     generator: nn.Module, frame: Frame, count: int, seed: int, as_bytes: bool = True
 ) -> Tensor:
-    """Images at the data's own size: uint8, or floats in [0, 1]. The training state is untouched."""
+    """Images at the data's own size: uint8, or floats in [0, 1]. Training is not disturbed."""
     device, training = next(generator.parameters()).device, generator.training
     dice = torch.Generator().manual_seed(seed)
     dtype, batch = torch.uint8 if as_bytes else torch.float32, 64

@@ -39,6 +39,7 @@ class Trainer:
             for model in (generator, critic)
         )
         self.black = torch.full((), -1.0, device=self.device, dtype=first.dtype)
+        self.one = torch.ones((), device=self.device)  # which `backward` would fill anew each time
         self.run_iteration = graphed(self.iteration) if graph else self.iteration
 
     def step(self, images: Tensor) -> CriticTerms:
@@ -58,14 +59,14 @@ class Trainer:
             with torch.no_grad():
                 fake = self.generator(noise[0])
             terms = self.objective.critic(self.critic, real, fake)
-        terms.loss.backward()
+        terms.loss.backward(self.one)
         self.critic_optimiser.step()
         self.objective.update_multiplier(terms)
 
         self.generator_optimiser.zero_grad()
         with self.precision():
             loss = self.objective.generator(self.critic, self.generator(noise[1]))
-        loss.backward(inputs=self.generator_parameters)
+        loss.backward(self.one, inputs=self.generator_parameters)
         self.generator_optimiser.step()
         return CriticTerms(*(term.detach() for term in terms))
 

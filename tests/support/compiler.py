@@ -13,6 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from dudley_fast.geometry import Geometry
+
 # The most shared memory that one block may have, in bytes.
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 120: 101_376}
 
@@ -49,7 +51,7 @@ class AbsentGpu:
     def __init__(self, architecture):
         self.architecture = architecture
         self.utils = self
-        self.kernels = []
+        self.kernels, self.geometry = [], None
         self.on_launch = lambda kernel: None
 
     def get_current_target(self):
@@ -68,14 +70,26 @@ class AbsentGpu:
         return {"max_shared_mem": SHARED_MEMORY[self.architecture], "multiprocessor_count": 132}
 
     def load_binary(self, name, cubin, shared, device):
-        kernel = describe(name, cubin, shared, self.architecture == 90 and name.startswith("conv"))
+        kernel = describe(name, cubin, shared, self.architecture == 90 and self.is_wide_conv())
+        if self.geometry is not None:
+            kernel["channels"] = self.geometry.in_channels, self.geometry.out_channels
         self.kernels.append(kernel)
         return object(), kernel, kernel["registers"], kernel["spilled"] // 4, 1024
+
+    def is_wide_conv(self):
+        """Disassembling is slow, and only these kernels are expected to have the best opcodes."""
+        return (
+            self.geometry is not None
+            and self.geometry.stride_h == 2 <= self.geometry.in_channels // 16
+        )
 
     def unload_module(self, module):
         pass
 
     def launcher_cls(self, source, metadata):
+        """Triton calls this just before `load_binary`."""
+        constants = [getattr(value, "value", value) for value in source.constants.values()]
+        self.geometry = next((value for value in constants if isinstance(value, Geometry)), None)
         return lambda x, y, z, stream, kernel, *rest: self.on_launch(kernel)
 
 

@@ -100,7 +100,7 @@ def install():
         patched.clear()
         return original(self, args, kwargs)
 
-    # The stock call patches the language anew for each device function, which takes most of its time.
+    # The stock call patches the language anew for each device function, which is slow.
     def call_device_function(self, *args, **kwargs):
         if self.fn.__module__ not in patched:
             patched.add(self.fn.__module__)

@@ -1,0 +1,59 @@
+"""Where the library's time goes, kernel by kernel. On a CPU it lists ops instead.
+
+python -m bench.kernel_profile OUT.json
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+
+from . import cases
+from .measure import wait
+from .variants import OURS, Case, Setting
+
+CALLS = 3
+
+
+def profile(case: Case, device: torch.device) -> list[dict[str, Any]]:
+    work = case.variants[OURS]()
+    work()
+    wait(device)
+    with torch.profiler.profile() as profiler:
+        for _ in range(CALLS):
+            work()
+        wait(device)
+    on_gpu = device.type == "cuda"
+    rows = [
+        {
+            "kernel": event.key[:100],
+            "launches": event.count / CALLS,
+            "microseconds": (event.self_device_time_total if on_gpu else event.self_cpu_time_total)
+            / CALLS,
+        }
+        for event in profiler.key_averages()
+        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+    ]
+    return sorted(rows, key=lambda row: -row["microseconds"])[:40]
+
+
+def main(out: Path) -> None:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    batch, profiles = 64 if on_gpu else 2, {}
+    torch.backends.cuda.matmul.fp32_precision = "tf32"  # as in the benchmarks
+    for precision in ("tf32", "bf16") if on_gpu else ("fp32",):
+        setting = Setting(device, precision, compile=False)
+        for case in (
+            cases.iteration(setting, batch=batch),
+            cases.critic_step(setting, True, 256, 64, batch),
+        ):
+            profiles[f"{case.name}, {precision}"] = profile(case, device)
+            out.write_text(json.dumps(profiles))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,170 @@
+"""Checks a case's variants against eager, then times them in turns."""
+
+import functools
+import math
+import platform
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._profiler import _EventType
+from torch.utils.flop_counter import FlopCounterMode
+
+from dudley_fast.backends.choice import why_not
+from dudley_fast.doctor import versions
+
+from .variants import OURS, Case, Setting, Work
+
+# A guard against timing different work; tests/ holds the tight bounds. Rounding flips activations
+# and the signs of Adam's first step, so whole gradients differ by far more than one rounding.
+PARITY_LIMITS = {"fp32": 0.01, "tf32": 0.1, "bf16": 0.3}
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_per_call(work: Callable[[], object], calls: int, device: torch.device) -> float:
+    wait(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait(device)
+    return (time.perf_counter() - start) / calls
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """The most that one call holds at a time, beyond what was there before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    changes, events = [], list(profile.profiler.kineto_results.experimental_event_tree())
+    while events:
+        event = events.pop()
+        events += event.children
+        if event.tag == _EventType.Allocation:
+            changes.append((event.start_time_ns, event.extra_fields.alloc_size))
+    held = peak = 0
+    for _, size in sorted(changes):
+        held += size
+        peak = max(peak, held)
+    return peak
+
+
+@functools.cache
+def matmul_rate(setting: Setting) -> float:
+    """FLOP a second in a large matrix product at this precision."""
+    side = 8192 if setting.device.type == "cuda" else 1536
+    dtype = torch.bfloat16 if setting.precision == "bf16" else torch.float32
+    a, b = torch.randn(2, side, side, device=setting.device, dtype=dtype)
+    return 2 * side**3 / min(seconds_per_call(lambda: a @ b, 2, setting.device) for _ in range(5))
+
+
+def first_results(work: Work) -> Tensor:
+    torch.manual_seed(0)
+    return torch.cat([value.detach().flatten().float() for value in work()])
+
+
+def prepare(case: Case, setting: Setting) -> tuple[dict[str, Work], dict[str, str]]:
+    """The warmed-up variants that match eager, and why each other peer is left out."""
+    torch.compiler.reset()
+    works, failures, expected = {}, {}, None
+    for name, build in case.variants.items():
+        try:
+            work = build()
+            results = first_results(work)
+            expected = results if expected is None else expected
+            error = float((results - expected).norm() / expected.norm())
+            assert error < PARITY_LIMITS[setting.precision], f"{name} is {error:.2g} from eager"
+            for _ in range(4 if setting.device.type == "cuda" else 1):  # past a graph's capture
+                work()
+            works[name] = work
+        except Exception as error:
+            if not name.startswith("torch.compile"):
+                raise
+            failures[name] = str(error).strip().partition("\n")[0]
+    return works, failures
+
+
+class Race:
+    """Each round times every variant once, so that a noisy machine disturbs them all alike."""
+
+    def __init__(self, case: Case, setting: Setting) -> None:
+        self.case, self.setting = case, setting
+        self.works, self.failures = prepare(case, setting)
+        self.calls = {
+            name: math.ceil(0.02 / seconds_per_call(work, 1, setting.device))
+            for name, work in self.works.items()
+        }
+        self.times: dict[str, list[float]] = {name: [] for name in self.works}
+
+    def time(self, name: str) -> None:
+        work, calls = self.works[name], self.calls[name]
+        self.times[name].append(seconds_per_call(work, calls, self.setting.device))
+
+    def time_others(self) -> None:
+        for name in self.works:
+            if name != OURS:
+                self.time(name)
+
+    def record(self) -> dict[str, Any]:
+        with FlopCounterMode(display=False) as counter:
+            self.works["eager"]()
+        variants = {
+            name: {
+                "seconds": statistics.median(times),
+                "fastest_seconds": min(times),
+                # A graph allocates at capture, so a replay shows nothing.
+                "peak_bytes": None
+                if "graph" in name
+                else peak_bytes(self.works[name], self.setting.device),
+            }
+            for name, times in self.times.items()
+        }
+        return {
+            "case": self.case.name,
+            "precision": self.setting.precision,
+            "images": self.case.images,
+            "rounds": len(self.times[OURS]),
+            "eager_flop": counter.get_total_flops(),
+            "matmul_rate": matmul_rate(self.setting),
+            "variants": variants,
+            "failures": self.failures,
+        }
+
+
+def git(*words: str) -> str:
+    done = subprocess.run(
+        ["git", *words], cwd=Path(__file__).parent, capture_output=True, text=True
+    )
+    return done.stdout.strip()
+
+
+def environment(device: torch.device, commit: str | None = None) -> dict[str, Any]:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        capabilities: Sequence[str] = (
+            str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()),
+            torch.backends.cpu.get_cpu_capability(),
+            f"{torch.get_num_threads()} threads",
+        )
+        hardware = ", ".join(capabilities)
+    return {
+        "hardware": hardware,
+        "device": device.type,
+        "versions": versions(),
+        "cuda_extension": why_not("native", device, torch.float32) or "in use",
+        "commit": commit or git("describe", "--always", "--dirty") or "unknown",
+        "date": time.strftime("%Y-%m-%d"),
+    }

@@ -1,0 +1,59 @@
+"""Benchmark records as a Markdown table, which also reads well in a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .variants import OURS
+
+
+def markdown(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = [
+        "-" * width if k < text_columns else "-" * (width - 1) + ":"
+        for k, width in enumerate(widths)
+    ]
+
+    def line(row: Sequence[str]) -> str:
+        cells = (
+            cell.ljust(width) if k < text_columns else cell.rjust(width)
+            for k, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join(map(line, [rows[0], rule, *rows[1:]]))
+
+
+def best_peer_seconds(record: dict[str, Any]) -> float:
+    return min(each["seconds"] for name, each in record["variants"].items() if OURS not in name)
+
+
+def results_table(results: dict[str, Any]) -> str:
+    rows = [["Work", "Variant", "ms", "images/s", "x eager", "x best", "peak MB", "matmul"]]
+    notes = []
+    for record in results["benchmarks"]:
+        title = f"{record['case']}, {record['precision']}"
+        eager, best = record["variants"]["eager"]["seconds"], best_peer_seconds(record)
+        for index, (name, variant) in enumerate(record["variants"].items()):
+            seconds, peak = variant["seconds"], variant["peak_bytes"]
+            share = record["eager_flop"] / seconds / record["matmul_rate"]
+            speeds = f"{seconds * 1e3:.2f}", f"{record['images'] / seconds:,.0f}"
+            ratios = f"{eager / seconds:.2f}", f"{best / seconds:.2f}"
+            memory = "" if peak is None else f"{peak / 1e6:.1f}"
+            rows.append(["" if index else title, name, *speeds, *ratios, memory, f"{share:.0%}"])
+        notes += [
+            f"- {title}: {name} was left out: {why}" for name, why in record["failures"].items()
+        ]
+    setting = results["environment"]
+    versions = ", ".join(f"{name} {setting['versions'][name]}" for name in ("torch", "Triton"))
+    if setting["device"] == "cuda":
+        versions += f"; CUDA extension: {setting['cuda_extension']}"
+    heading = f"{setting['hardware']}; {versions}; commit {setting['commit']}."
+    return "\n".join(
+        [heading, "", markdown(rows, text_columns=2), *(["", *notes] if notes else [])]
+    )
+
+
+LEGEND = (
+    "ms: the median of interleaved rounds. x best: against the fastest PyTorch variant.\n"
+    "matmul: eager's FLOPs over this time, as a share of a large matrix product's measured rate."
+)

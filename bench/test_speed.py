@@ -1,0 +1,32 @@
+"""Each case checks its variants against eager PyTorch, and then times them. Headlines go first."""
+
+import pytest
+
+from . import cases
+
+
+def test_whole_iteration(run, setting, sizes):
+    run(cases.iteration(setting, **sizes))
+
+
+@pytest.mark.parametrize("with_r1", [True, False], ids=["r1", "plain"])
+def test_critic_step(with_r1, run, setting, sizes):
+    run(cases.critic_step(setting, with_r1, **sizes))
+
+
+@pytest.mark.parametrize("with_r1", [True, False], ids=["r1", "plain"])
+def test_large_critic_step(with_r1, gpu_sized, run, setting, sizes):
+    run(cases.critic_step(setting, with_r1, size=256, width=64, **sizes))
+
+
+def test_head(run, setting, sizes):
+    run(cases.head(setting, **sizes))
+
+
+def test_layer(run, setting, sizes):
+    run(cases.layer("Dudley 64-128", setting, **sizes))
+
+
+@pytest.mark.parametrize("name", list(cases.LAYERS)[1:])
+def test_other_critics_layer(name, gpu_sized, run, setting, sizes):
+    run(cases.layer(name, setting, **sizes))

@@ -1,0 +1,145 @@
+"""What is timed: dudley_fast and the ways to do the same in PyTorch alone."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+import dudley_fast as df
+
+OURS = "dudley_fast"
+Work = Callable[[], Sequence[Tensor]]
+
+
+@dataclass
+class Case:
+    name: str
+    images: int  # real images, or clips, in one call
+    # Each builds a function whose first call returns values that must match eager's.
+    variants: dict[str, Callable[[], Work]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    precision: str  # "fp32", "tf32", or "bf16" under autocast
+    compile: bool
+
+    def autocast(self) -> torch.autocast:
+        half = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, half, cache_enabled=False)
+
+
+def stock(module: nn.Module) -> nn.Module:
+    """An independent copy made of torch's own layers, as a user would write it."""
+    if isinstance(module, nn.Sequential):
+        return nn.Sequential(*map(stock, module))
+    if isinstance(module, nn.ReLU):
+        return nn.ReLU(inplace=True)
+    if not isinstance(module, df.WNConv1d | df.WNConv2d):
+        return copy.deepcopy(module)
+    kind: Any = nn.Conv1d if isinstance(module, df.WNConv1d) else nn.Conv2d
+    shape = module.kernel_size, module.stride, module.padding, module.dilation, module.groups
+    conv = weight_norm(kind(module.in_channels, module.out_channels, *shape))
+    conv.to(module.weight_v.device).load_state_dict(module.state_dict())
+    if module.negative_slope is None:
+        return nn.Sequential(conv)
+    return nn.Sequential(conv, nn.LeakyReLU(module.negative_slope, inplace=True))
+
+
+def channels_last(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim != 4:
+        return value
+    return value.to(memory_format=torch.channels_last)
+
+
+def stock_head(
+    real: Tensor, fake: Tensor, r1: Tensor | None, multiplier: Any
+) -> tuple[Tensor, Tensor]:
+    """The default objective's loss, and its bound penalty."""
+    real, fake = real.float(), fake.float()
+    penalty = (torch.cat([real, fake]).square().mean().sqrt() - 0.5).square()
+    loss = fake.mean() - real.mean() + multiplier * penalty
+    loss = loss + real.var(correction=0) + fake.var(correction=0)
+    return (loss if r1 is None else loss + r1.mean()), penalty
+
+
+def stock_critic_loss(
+    critic: nn.Module, real: Tensor, fake: Tensor, with_r1: bool, multiplier: Any = 1.0
+) -> tuple[Tensor, Tensor]:
+    """With R1, `real` must require grad."""
+    scores, r1 = critic(real), None
+    if with_r1:
+        (slopes,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        r1 = slopes.float().square().flatten(1).sum(1)
+    return stock_head(scores, critic(fake), r1, multiplier)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(function, dynamic=False)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def in_graph(work: Work, device: torch.device) -> Work:
+    replay, token = df.graphed(lambda _: work()), torch.zeros(1, device=device)
+    return lambda: replay(token)
+
+
+def with_cudnn_benchmark(work: Work) -> Work:
+    def run() -> Sequence[Tensor]:
+        torch.backends.cudnn.benchmark = True
+        try:
+            return work()
+        finally:
+            torch.backends.cudnn.benchmark = False
+
+    return run
+
+
+def on_backend(name: str, work: Work) -> Work:
+    def run() -> Sequence[Tensor]:
+        with df.use_backend(name):
+            return work()
+
+    return run
+
+
+def line_up(
+    name: str,
+    images: int,
+    setting: Setting,
+    ours: Callable[[], Work],
+    theirs: Callable[[Callable[[Any], Any], Callable[..., Any]], Work],
+    full: bool = True,
+) -> Case:
+    """`theirs(arrange, wrap)` builds PyTorch's version. Short of `full`, only eager ones run."""
+    on_gpu = setting.device.type == "cuda"
+
+    def tuned(wrap: Callable[..., Any]) -> Work:
+        return with_cudnn_benchmark(theirs(channels_last, wrap))
+
+    variants: dict[str, Callable[[], Work]] = {
+        "eager": lambda: theirs(lambda value: value, uncompiled),
+        "channels-last": lambda: tuned(uncompiled),
+    }
+    if full and on_gpu:
+        variants["channels-last, graph"] = lambda: in_graph(tuned(uncompiled), setting.device)
+    if full and setting.compile:
+        variants["torch.compile"] = lambda: tuned(compiled)
+        if on_gpu:
+            variants["torch.compile, graph"] = lambda: in_graph(tuned(compiled), setting.device)
+    variants[OURS] = lambda: with_cudnn_benchmark(ours())
+    if full and on_gpu:
+        variants[f"{OURS}, graph"] = lambda: in_graph(with_cudnn_benchmark(ours()), setting.device)
+        variants[f"{OURS}, Triton only, graph"] = lambda: in_graph(
+            on_backend("triton", ours()), setting.device
+        )
+    return Case(name, images, variants)

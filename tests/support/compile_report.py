@@ -1,0 +1,139 @@
+"""Compiles full-size work for one architecture, and prints what it found as JSON.
+
+python -m tests.support.compile_report ARCHITECTURE TASK ARITHMETIC
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dudley_fast as df
+from dudley_fast.backends import backend_for
+from dudley_fast.geometry import Geometry
+from dudley_fast.kernels.conv_weight_grad import bias_grad
+from dudley_fast.kernels.epilogue import apply_epilogue
+from dudley_fast.kernels.tiles import TILES
+from dudley_fast.specs import Epilogue, Layer
+from dudley_fast.train import Trainer
+
+from . import cases, compiler, extension, plain
+
+# Ops that launch nothing, beside views.
+FREE_OPS = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "promote_types"}
+
+
+class Launches(TorchDispatchMode):
+    """Every launch in order: Triton's, the extension's, and PyTorch's own ops."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self.names = []
+        gpu.on_launch = lambda kernel: self.names.append(kernel["name"])
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if func.namespace == "aten" and not func.is_view and name not in FREE_OPS:
+            self.names.append(f"aten.{name}")
+        return func(*args, **(kwargs or {}))
+
+    def of(self, work):
+        self.names.clear()
+        with self:
+            work()
+        return list(self.names)
+
+
+def images(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
+
+
+def step(gpu, dtype, whole=False):
+    """The paper's networks at 64 x 64 and batch 64."""
+    launches = Launches(gpu)
+    networks = df.models.dudley_generator(), df.models.dudley_critic()
+    generator, critic = (network.to("meta", dtype) for network in networks)
+    objective, real = (
+        df.DudleyLoss().to("meta"),
+        torch.empty(64, 3, 64, 64, device="meta", dtype=dtype),
+    )
+    data = torch.empty(1000, 3, 64, 64, device="meta", dtype=torch.uint8)
+    order, graph_input = torch.empty(64, device="meta", dtype=torch.long), data[:64]
+    with (
+        extension.serving_as_native(extension.Recorder(mock.Mock(), launches.names)),
+        mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
+    ):
+        report = {
+            "critic step": launches.of(lambda: objective.critic(critic, real, real).loss.backward())
+        }
+        if not whole:
+            return report
+        trainer = Trainer(generator, critic, graph=False)
+        trainer.step(graph_input)  # the first creates Adam's state
+        report["iteration"] = launches.of(
+            lambda: trainer.step(graph_input.copy_(data.index_select(0, order)))
+        )
+    eager = plain.stock_twin(critic)
+    return report | {"eager": launches.of(lambda: plain.critic_loss(eager, real, real).backward())}
+
+
+def iteration(gpu, dtype):
+    return step(gpu, dtype, whole=True)
+
+
+def tiles(gpu, dtype):
+    """What the tuner may try beyond the step's own kernels, and Triton's weight norm."""
+    geometry = Geometry(128, 256, 4, 4, 2, 2, 1, 1)
+    x, dy = images(64, 128, 8, 8, dtype=dtype), images(64, 256, 4, 4, dtype=dtype)
+    v, g = (torch.empty(shape, device="meta") for shape in (geometry.weight_shape, 256))
+    layer, backend = Layer(geometry, 0.2, v, g, g), backend_for(x)
+    (filters,) = backend.prepare([layer], dtype)
+    activation = Epilogue(bias=g, slope=0.2, keep_mask=True)
+    gating = Epilogue(slope=0.2, mask=apply_epilogue(x, activation).mask, moments=True, partner=x)
+    apply_epilogue(x, gating)
+    bias_grad(dy, g)
+    for tile in TILES[arithmetic if dtype == torch.float32 else "half"]:
+        backend.conv(x, filters, geometry, activation, tile)
+        backend.input_grad(
+            dy, filters, geometry, (8, 8), Epilogue(slope=0.2, mask=gating.mask), tile
+        )
+        partials = backend.weight_grad(x, dy, geometry, True, g, tile)
+    backend.project([layer], [partials])
+    return {}
+
+
+def batches(gpu, dtype):
+    """How many kernels have been compiled after each batch size from 1 to 64."""
+    critic, objective, counts = df.models.dudley_critic().to("meta", dtype), df.DudleyLoss(), []
+    with extension.serving_as_native(mock.Mock()):
+        for batch in range(1, 65):
+            real = torch.empty(batch, 3, 64, 64, device="meta", dtype=dtype)
+            objective.critic(critic, real, real).loss.backward()
+            counts.append(len(gpu.kernels))
+    return {"compiled": counts}
+
+
+def odd_shapes(gpu, dtype):
+    """The interpreter accepts code that the compiler refuses, so the rarer branches compile too."""
+    shapes = [cases.random_conv(seed) for seed in range(3)]
+    shapes.append((Geometry(32, 64, 4, 4, 2, 2, 1, 1), (1100, 32, 256, 256)))  # 64-bit offsets
+    for geometry, shape in shapes:
+        layer = cases.layer_for(geometry, negative_slope=0.2).to("meta", dtype)
+        layer(torch.empty(shape, device="meta", dtype=dtype, requires_grad=True)).sum().backward()
+    scores = torch.empty(5, device="meta", dtype=dtype, requires_grad=True)
+    for bound in ("tanh", "softplus", None):
+        df.functional.critic_loss(scores, scores, bound=bound, norm="l2").loss.backward()
+        df.functional.generator_loss(scores, bound=bound).backward()
+    return {}
+
+
+if __name__ == "__main__":
+    architecture, task, arithmetic = sys.argv[1:]
+    if arithmetic == "ieee":
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+    gpu = compiler.pretend(int(architecture))
+    with df.use_backend("triton"):
+        report = globals()[task](gpu, cases.DTYPES[arithmetic])
+    print(json.dumps(report | {"kernels": gpu.kernels}))

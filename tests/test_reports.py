@@ -1,0 +1,77 @@
+"""The command for a GPU machine, rehearsed, and the generated docs."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import floors, publish, report
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.end_to_end
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, run the report itself")
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="its build needs nvcc")
+def test_the_whole_flow_rehearsed(tmp_path):
+    litter = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "data", "runs")
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=litter)
+    command = (
+        sys.executable,
+        "-m",
+        "bench.report",
+        "--rehearse",
+        "--commit",
+        "abc",
+        "--out",
+        "toy.json",
+    )
+    subprocess.run(command, cwd=copy)
+    results = json.loads((copy / "toy.json").read_text())
+    assert not {name: part for name, part in results["parts"].items() if part["status"] != "passed"}
+    assert list(copy.glob("dudley_fast/_C*.so"))
+    assert (len(results["parts"]), len(results["benchmarks"]), len(results["profile"])) == (
+        9,
+        18,
+        2,
+    )
+    assert (results["environment"]["commit"], results["training"]["steps"]) == ("abc", 2)
+    subprocess.run([sys.executable, "-m", "bench.publish", "toy.json"], cwd=copy, check=True)
+    assert "A rehearsal" in (copy / "docs/results-toy.md").read_text()
+    assert (copy / "docs/results-toy.png").exists()
+
+
+def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
+    commands = {"fails": ("false",), "missing": ("no-such-program",), "hangs": ("sleep", 600)}
+    plan = [
+        report.Phase(2, [report.Part(name, command) for name, command in commands.items()]),
+        report.Phase(60, [report.Part("last", ("true",))]),
+    ]
+    assert not report.report(tmp_path / "out.json", plan, tmp_path, {}, patience=1)
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"]
+    assert [part["status"] for part in parts.values()] == [
+        "failed",
+        "failed",
+        "timed out",
+        "passed",
+    ]
+
+
+def test_the_time_limits_add_up_to_under_eight_minutes(tmp_path):
+    assert sum(phase.seconds for phase in report.phases(tmp_path, False, None)) <= 8 * 60 - 20
+
+
+def test_the_page_of_floors_is_current():
+    assert (ROOT / "docs/floors.md").read_text() == floors.page()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda path: path.stem
+)
+def test_each_results_page_is_current(path):
+    page = publish.page(json.loads(path.read_text()), path.stem)
+    assert (ROOT / f"docs/results-{path.stem}.md").read_text() == page
