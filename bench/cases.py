@@ -119,7 +119,8 @@ def critic_step(
         return build(model, lambda: loss_of(model, *inputs, with_r1)[0])
 
     name = f"critic step, {size} x {size}, {'with' if with_r1 else 'no'} R1"
-    return line_up(name, batch, setting, ours, theirs)
+    # Compiling takes a CPU most of a minute, and the step without R1 is only there for scale.
+    return line_up(name, batch, setting, ours, theirs, full=with_r1 or real.is_cuda)
 
 
 def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:

@@ -19,7 +19,7 @@ RECORDS = pytest.StashKey[list[dict[str, Any]]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.addoption
     add("--results", type=Path, help="write the records to this JSON file, after each case")
-    add("--rounds", type=int, default=21, help="interleaved rounds for each case")
+    add("--rounds", type=int, default=15, help="interleaved rounds for each case")
     add("--no-compile", action="store_true", help="leave out the torch.compile peers")
     add("--rehearse", action="store_true", help="every case, at toy sizes")
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._profiler import _EventType
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from dudley_fast.backends.choice import why_not
 from dudley_fast.doctor import versions
@@ -59,6 +60,18 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         held += size
         peak = max(peak, held)
     return peak
+
+
+class FlopCounter(TorchDispatchMode):
+    """torch's own counter also tracks modules, which fails under `autograd.grad`."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if formula := flop_registry.get(op.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 @functools.cache
@@ -118,7 +131,7 @@ class Race:
                 self.time(name)
 
     def record(self) -> dict[str, Any]:
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounter() as counter:
             self.works["eager"]()
         variants = {
             name: {
@@ -136,7 +149,7 @@ class Race:
             "precision": self.setting.precision,
             "images": self.case.images,
             "rounds": len(self.times[OURS]),
-            "eager_flop": counter.get_total_flops(),
+            "eager_flop": counter.total,
             "matmul_rate": matmul_rate(self.setting),
             "variants": variants,
             "failures": self.failures,
