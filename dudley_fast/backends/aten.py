@@ -93,7 +93,8 @@ class AtenBackend:
     def input_grad(
         self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
-        return finish(torch_convs.input_grad(dy, filters.weight, geometry, size), epilogue)
+        values = torch_convs.input_grad(dy, filters.weight, geometry, size, epilogue.mask)
+        return finish(values, epilogue)
 
     def weight_grad(
         self,

@@ -84,12 +84,16 @@ def input_grad_by_phases(dy: Tensor, weight: Tensor, geometry: Geometry, size: S
     return inside.permute(0, 3, 1, 2)
 
 
-def input_grad(dy: Tensor, weight: Tensor, geometry: Geometry, size: Size) -> Tensor:
+def input_grad(
+    dy: Tensor, weight: Tensor, geometry: Geometry, size: Size, x: Tensor | None = None
+) -> Tensor:
+    """`x`, any tensor of the input's shape, spares allocating one."""
     if is_matrix_product(geometry, size, dy):
         return as_images(as_rows(dy) @ as_rows(weight), size)
     if dy.is_cpu and suits_phases(geometry, size):
         return input_grad_by_phases(dy, weight, geometry, size)
-    x = shape_only(dy, (len(dy), geometry.in_channels, *size))
+    if x is None or x.dtype != dy.dtype:
+        x = shape_only(dy, (len(dy), geometry.in_channels, *size))
     return conv_backward(x, weight, dy, geometry, which=0)
 
 
