@@ -19,7 +19,7 @@ RECORDS = pytest.StashKey[list[dict[str, Any]]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.addoption
     add("--results", type=Path, help="write the records to this JSON file, after each case")
-    add("--rounds", type=int, default=15, help="interleaved rounds for each case")
+    add("--rounds", type=int, help="interleaved rounds for each case (default: 5 to 21)")
     add("--no-compile", action="store_true", help="leave out the torch.compile peers")
     add("--rehearse", action="store_true", help="every case, at toy sizes")
 
@@ -56,9 +56,8 @@ def run(
     def run_case(case: Case) -> None:
         race = Race(case, setting)
         # pytest-benchmark times one function, so the other variants take their turns in its setup.
-        benchmark.pedantic(
-            lambda: race.time(OURS), setup=race.time_others, rounds=config.getoption("--rounds")
-        )
+        rounds = config.getoption("--rounds") or race.rounds_that_fit()
+        benchmark.pedantic(lambda: race.time(OURS), setup=race.time_others, rounds=rounds)
         if not race.times["eager"]:  # under --benchmark-disable
             race.time_others()
         record = race.record()

@@ -88,25 +88,28 @@ def first_results(work: Work) -> Tensor:
     return torch.cat([value.detach().flatten().float() for value in work()])
 
 
-def prepare(case: Case, setting: Setting) -> tuple[dict[str, Work], dict[str, str]]:
-    """The warmed-up variants that match eager, and why each other peer is left out."""
+def prepare(
+    case: Case, setting: Setting
+) -> tuple[dict[str, Work], dict[str, float], dict[str, str]]:
+    """The warmed-up variants, their distances from eager, and why each other peer is left out."""
     torch.compiler.reset()
-    works, failures, expected = {}, {}, None
+    works, errors, failures, expected = {}, {}, {}, None
     for name, build in case.variants.items():
         try:
             work = build()
             results = first_results(work)
             expected = results if expected is None else expected
             error = float((results - expected).norm() / expected.norm())
-            assert error < PARITY_LIMITS[setting.precision], f"{name} is {error:.2g} from eager"
-            for _ in range(4 if setting.device.type == "cuda" else 1):  # past a graph's capture
+            limit = math.inf if name in case.inexact else PARITY_LIMITS[setting.precision]
+            assert error < limit, f"{name} is {error:.2g} from eager"
+            for _ in range(4 if setting.device.type == "cuda" else 0):  # past a graph's capture
                 work()
-            works[name] = work
+            works[name], errors[name] = work, error
         except Exception as error:
             if not name.startswith("torch.compile"):
                 raise
             failures[name] = str(error).strip().partition("\n")[0]
-    return works, failures
+    return works, errors, failures
 
 
 class Race:
@@ -114,12 +117,15 @@ class Race:
 
     def __init__(self, case: Case, setting: Setting) -> None:
         self.case, self.setting = case, setting
-        self.works, self.failures = prepare(case, setting)
-        self.calls = {
-            name: math.ceil(0.02 / seconds_per_call(work, 1, setting.device))
-            for name, work in self.works.items()
+        self.works, self.errors, self.failures = prepare(case, setting)
+        self.first_seconds = {
+            name: seconds_per_call(work, 1, setting.device) for name, work in self.works.items()
         }
+        self.calls = {name: math.ceil(0.02 / once) for name, once in self.first_seconds.items()}
         self.times: dict[str, list[float]] = {name: [] for name in self.works}
+
+    def rounds_that_fit(self) -> int:
+        return max(5, min(21, round(self.case.seconds / sum(self.first_seconds.values()))))
 
     def time(self, name: str) -> None:
         work, calls = self.works[name], self.calls[name]
@@ -135,8 +141,9 @@ class Race:
             self.works["eager"]()
         variants = {
             name: {
-                "seconds": statistics.median(times),
-                "fastest_seconds": min(times),
+                "seconds": statistics.median(times) / self.case.steps.get(name, 1),
+                "fastest_seconds": min(times) / self.case.steps.get(name, 1),
+                "error": self.errors[name],
                 # A graph allocates at capture, so a replay shows nothing.
                 "peak_bytes": None
                 if "graph" in name
@@ -152,6 +159,7 @@ class Race:
             "eager_flop": counter.total,
             "matmul_rate": matmul_rate(self.setting),
             "variants": variants,
+            "inexact": list(self.case.inexact),
             "failures": self.failures,
         }
 

@@ -24,13 +24,33 @@ def markdown(rows: Sequence[Sequence[str]], text_columns: int) -> str:
 
 
 def best_peer_seconds(record: dict[str, Any]) -> float:
-    return min(each["seconds"] for name, each in record["variants"].items() if OURS not in name)
+    peers = (name for name in record["variants"] if OURS not in name)
+    return min(
+        record["variants"][name]["seconds"] for name in peers if name not in record["inexact"]
+    )
+
+
+def approximations_table(record: dict[str, Any]) -> str:
+    rows = [[f"{record['case']}, {record['precision']}", "ms a step", "peak MB", "gradient error"]]
+    rows += [
+        [
+            name,
+            f"{each['seconds'] * 1e3:.1f}",
+            f"{each['peak_bytes'] / 1e6:.1f}",
+            f"{each['error']:.1e}",
+        ]
+        for name, each in record["variants"].items()
+    ]
+    return markdown(rows, text_columns=1)
 
 
 def results_table(results: dict[str, Any]) -> str:
     rows = [["Work", "Variant", "ms", "images/s", "x eager", "x best", "peak MB", "matmul"]]
     notes = []
     for record in results["benchmarks"]:
+        if record["inexact"]:
+            notes += [approximations_table(record), ""]
+            continue
         title = f"{record['case']}, {record['precision']}"
         eager, best = record["variants"]["eager"]["seconds"], best_peer_seconds(record)
         for index, (name, variant) in enumerate(record["variants"].items()):
@@ -50,7 +70,7 @@ def results_table(results: dict[str, Any]) -> str:
     heading = f"{setting['hardware']}; {versions}; commit {setting['commit']}."
     return "\n".join(
         [heading, "", markdown(rows, text_columns=2), *(["", *notes] if notes else [])]
-    )
+    ).rstrip()
 
 
 LEGEND = (

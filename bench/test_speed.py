@@ -2,7 +2,8 @@
 
 import pytest
 
-from . import cases
+from . import cases, other_critics
+from .families import FAMILIES
 
 
 def test_whole_iteration(run, setting, sizes):
@@ -17,6 +18,15 @@ def test_critic_step(with_r1, run, setting, sizes):
 @pytest.mark.parametrize("with_r1", [True, False], ids=["r1", "plain"])
 def test_large_critic_step(with_r1, gpu_sized, run, setting, sizes):
     run(cases.critic_step(setting, with_r1, size=256, width=64, **sizes))
+
+
+@pytest.mark.parametrize("name", reversed(FAMILIES))
+def test_family(name, run, setting, sizes):
+    run(other_critics.family_step(name, setting, toy=bool(sizes)))
+
+
+def test_exact_lazy_and_finite_difference_r1(run, setting, sizes):
+    run(other_critics.r1_methods(setting, toy=bool(sizes)))
 
 
 def test_head(run, setting, sizes):

@@ -21,6 +21,9 @@ class Case:
     images: int  # real images, or clips, in one call
     # Each builds a function whose first call returns values that must match eager's.
     variants: dict[str, Callable[[], Work]] = field(default_factory=dict)
+    seconds: float = 15  # for all rounds together
+    inexact: Sequence[str] = ()  # variants that approximate eager's result
+    steps: dict[str, int] = field(default_factory=dict)  # where one call holds several
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,17 @@ def stock_head(
     return (loss if r1 is None else loss + r1.mean()), penalty
 
 
+def stock_scores_and_r1(critic: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    scores = critic(x)
+    (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+    return scores, slopes.float().square().flatten(1).sum(1)
+
+
 def stock_critic_loss(
     critic: nn.Module, real: Tensor, fake: Tensor, with_r1: bool, multiplier: Any = 1.0
 ) -> tuple[Tensor, Tensor]:
     """With R1, `real` must require grad."""
-    scores, r1 = critic(real), None
-    if with_r1:
-        (slopes,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
-        r1 = slopes.float().square().flatten(1).sum(1)
+    scores, r1 = stock_scores_and_r1(critic, real) if with_r1 else (critic(real), None)
     return stock_head(scores, critic(fake), r1, multiplier)
 
 

@@ -2,10 +2,10 @@
 
 from . import functional, models
 from .backends import use_backend
-from .convert import accelerate
+from .convert import accelerate, explain, fold
 from .graphs import graphed
 from .loss import DudleyLoss
-from .nn import WNConv1d, WNConv2d, WNLinear
+from .nn import WNConv1d, WNConv2d, WNLinear, rename_weight_norm_keys
 from .r1 import scores_and_r1
 from .specs import CriticTerms
 
@@ -18,9 +18,12 @@ __all__ = [
     "WNConv2d",
     "WNLinear",
     "accelerate",
+    "explain",
+    "fold",
     "functional",
     "graphed",
     "models",
+    "rename_weight_norm_keys",
     "scores_and_r1",
     "use_backend",
 ]

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor
 
 from . import checks, reference
+from .autograd.library import stack_of_ops
+from .autograd.linearised import open_stack
 from .autograd.stack import stack
 from .layout import memory_format
 from .specs import Layer
 
 
 def is_traced() -> bool:
-    """Tracers get the plain formulas. Dynamo would silently drop a Function's second order."""
+    """Tracers never see the Functions. Dynamo would silently drop their second order."""
     return (
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def needs_stock_ops() -> bool:
+    return torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -35,10 +41,21 @@ def checked_input(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     return x if dtype is None else x.to(dtype)
 
 
-def run_layers(x: Tensor, layers: Sequence[Layer], planar_output: bool) -> Tensor:
+def run_layers(
+    x: Tensor,
+    layers: Sequence[Layer],
+    planar_output: bool,
+    escapes: bool = True,
+    unit: Tensor | None = None,
+) -> Tensor:
+    """`escapes`: the result may be written to. `unit` comes from `autograd.linearised`."""
     x = checked_input(x, layers)
-    if is_traced():
-        return reference.stack(x, layers).contiguous(memory_format=memory_format(planar_output))
     if x.numel() == 0:
         return reference.stack(x, layers)
-    return stack(x, layers, planar_output)
+    if is_traced():
+        if torch.compiler.is_dynamo_compiling() and not needs_stock_ops():
+            return stack_of_ops(x, layers, planar_output)
+        return reference.stack(x, layers).contiguous(memory_format=memory_format(planar_output))
+    if unit is not None:
+        return open_stack(x, unit, layers, planar_output, escapes)
+    return stack(x, layers, planar_output, escapes)

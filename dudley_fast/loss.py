@@ -1,9 +1,12 @@
 """The objective of Dudley GANs, with the variance and R1 penalties."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from . import checks, functional
+from .distributed import global_critic_loss, group_of
 from .r1 import Critic, real_and_fake_scores, scores_only
 from .specs import Bound, CriticTerms, Norm
 
@@ -34,8 +37,14 @@ class DudleyLoss(nn.Module):
         start = torch.tensor(checks.multiplier(multiplier, bound), dtype=torch.float64)
         self.register_buffer("multiplier", start)
 
-    def critic(self, critic: Critic, real: Tensor, fake: Tensor) -> CriticTerms:
-        """The critic's loss and its terms. `fake` is detached: this loss trains no generator."""
+    def critic(
+        self, critic: Critic, real: Tensor, fake: Tensor, process_group: Any = None
+    ) -> CriticTerms:
+        """The critic's loss and its terms. `fake` is detached: this loss trains no generator.
+
+        The terms cover the batches of all ranks in `process_group`, which by default is that of
+        a DistributedDataParallel critic.
+        """
         for name, images in (("real", real), ("fake", fake)):
             checks.batch(name, images)
             checks.scores(name, images)
@@ -47,6 +56,13 @@ class DudleyLoss(nn.Module):
         if self.multiplier.device != real_scores.device:
             with torch.inference_mode(False):
                 self.multiplier = self.multiplier.to(real_scores.device)
+        group = group_of(critic) if process_group is None else process_group
+        if group is not None:
+            settings = self.bound, self.gamma, self.dv_weight, self.r1_weight, self.norm
+            objective = checks.objective(*settings)
+            return global_critic_loss(
+                real_scores, fake_scores, r1, self.multiplier, objective, group
+            )
         return functional.critic_loss(
             real_scores,
             fake_scores,

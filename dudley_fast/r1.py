@@ -4,13 +4,16 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from . import checks, reference
 from .autograd.r1 import closed_form_r1
 from .backends import backend_for
+from .convert.request import input_gradient_to_follow
 from .convert.runs import Run, whole_critic
 from .convert.sequential import execute, reshaped
 from .dispatch import autocast_dtype, checked_input, is_traced
+from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
 
@@ -26,12 +29,34 @@ def scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = critic(x)
         r1 = grad(scores.sum(), x, create_graph=True)[0].square().flatten(1).sum(1)
     """
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        return uncompiled_scores_and_r1(critic, x)
     checks.batch("x", x)
     run = recognised(critic, x)
     if run is None:
-        return reference.scores_and_r1(critic, x)
+        return through_the_call(critic, x)
     scores, r1 = closed_form(run, x, len(x))
     return reshaped(scores, run.output_shape), r1
+
+
+@_disable_dynamo  # `torch.compiler.disable` would load Dynamo on import
+def uncompiled_scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A compiled graph has no double backward, so this runs between two of them."""
+    return scores_and_r1(critic, x)
+
+
+def through_the_call(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Autograd's double backward, which an accelerated module can turn into four passes."""
+    critic = getattr(critic, "_orig_mod", critic)  # of `torch.compile`
+    if is_traced() or not torch.is_grad_enabled():
+        return reference.scores_and_r1(critic, x)
+
+    def announced(x: Tensor) -> Tensor:
+        with input_gradient_to_follow():
+            return critic(x)
+
+    scores, r1 = reference.scores_and_r1(announced, x)
+    return scores, tied(r1, scores)
 
 
 def scores_only(critic: Critic, x: Tensor) -> Tensor:
@@ -48,7 +73,7 @@ def real_and_fake_scores(
     run = recognised(critic, real)
     r1 = None
     if run is None:
-        real_scores, r1 = reference.scores_and_r1(critic, real) if with_r1 else (critic(real), None)
+        real_scores, r1 = scores_and_r1(critic, real) if with_r1 else (critic(real), None)
         return real_scores, critic(fake), r1
     if not joins(run, real, fake):
         real_scores, r1 = (

@@ -67,7 +67,10 @@ def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor
         x = x if x.requires_grad else x.detach().requires_grad_()
         scores = critic(x)
         if not isinstance(scores, Tensor):
-            raise TypeError(f"critic must return a tensor of scores, not {type(scores).__name__}")
+            raise TypeError(
+                f"critic must return a tensor of scores, not {type(scores).__name__}. "
+                "Pick them out, as in `lambda x: critic(x)[0]`"
+            )
         (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=differentiable)
     r1 = widened(slopes).square().unsqueeze(-1).flatten(1).sum(1)
     return (scores if differentiable else scores.detach()), r1
@@ -88,10 +91,14 @@ def bound_penalty(f: Tensor, objective: Objective) -> Tensor:
     if objective.bound == "softplus":
         return (f - math.log(0.5)).square().mean()
     squares = f.square().mean() if objective.norm == "rms" else f.square().sum()
+    return size_penalty(squares, objective.gamma)
+
+
+def size_penalty(squares: Tensor, gamma: float) -> Tensor:
     # The square root has no derivative at zero; take 0 there, at every order.
     zero = squares == 0
     size = torch.where(zero, 0.0, torch.where(zero, 1.0, squares).sqrt())
-    return (size - objective.gamma).square()
+    return (size - gamma).square()
 
 
 def critic_loss(

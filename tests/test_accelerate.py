@@ -8,6 +8,7 @@ from torch.func import functional_call
 from torch.nn.utils.parametrizations import weight_norm
 
 import dudley_fast as df
+from dudley_fast.convert.copying import copied
 
 from .support import cases, plain
 
@@ -29,8 +30,9 @@ def stock_critic(normalise):
 @pytest.mark.parametrize("training", [False, True])
 def test_parameters_keys_and_results_stay(normalise, training):
     critic = cases.shaken(stock_critic(normalise)).double()
-    fast = df.accelerate(critic).train(training)
-    assert list(map(id, fast.parameters())) == list(map(id, critic.parameters()))
+    fast = copied(critic.train(training))
+    parameters = list(map(id, fast.parameters()))
+    assert list(map(id, df.accelerate(fast).parameters())) == parameters
     assert list(fast.state_dict()) == list(critic.state_dict())
     x = torch.randn(3, 3, 8, 8, dtype=torch.float64)
 
@@ -40,7 +42,7 @@ def test_parameters_keys_and_results_stay(normalise, training):
         return [scores, r1, *plain.grads(scores.sum(), model.parameters())]
 
     ours = step(fast, df.scores_and_r1)
-    assert ("Stack" if training else "ScoresAndR1") in cases.graph_nodes(ours[0])
+    assert ("Slopes" if training else "ScoresAndR1") in cases.graph_nodes(ours[0])
     assert "Stack" not in cases.graph_nodes(critic(x))
     plain.assert_close(ours, step(critic, plain.scores_and_r1))
 

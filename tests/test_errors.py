@@ -58,7 +58,7 @@ MISTAKES = [
     ("^critic must return a tensor", lambda: df.scores_and_r1(lambda x: [x], X)),
     ("^x has 3 channels", lambda: df.scores_and_r1(CRITIC, X[:, :3])),
     ("^x has dtype", lambda: df.scores_and_r1(CRITIC, X.double())),
-    ("^model must be an nn.Sequential", lambda: df.accelerate(nn.Linear(2, 2))),
+    ("^model must be an nn.Module", lambda: df.accelerate(print)),
     ("^size must be one of", lambda: df.models.dudley_critic(28)),
     ("back end's name must be one of", lambda: df.use_backend("cuda").__enter__()),
     ("^warmup must be at least 1", lambda: df.graphed(print, warmup=0)),

@@ -123,7 +123,7 @@ OUTSIDERS = {
 
 
 @pytest.mark.parametrize("name", [*OUTSIDERS, "logit map"])
-def test_other_critics_take_the_general_path_and_match_autograd(name, x):
+def test_other_critics_are_not_taken_for_chains_and_match_autograd(name, x):
     middle = [OUTSIDERS[name]()] if name in OUTSIDERS else []
     first, last = df.WNConv2d(3, 4, 4, 2, 1), df.WNConv2d(4, 1, 4 if middle else 3)
     critic = df.accelerate(cases.shaken(nn.Sequential(first, *middle, nn.ReLU(), last)).double())

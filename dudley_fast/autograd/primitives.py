@@ -46,6 +46,16 @@ def weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
     return d_weight
 
 
+def summed_weight_grad(x: Tensor, dy: Tensor, backend: Backend, geometry: Geometry) -> Tensor:
+    partials = backend.weight_grad(x, dy, geometry, with_bias=False)
+    like = torch.empty(
+        geometry.weight_shape, dtype=x.dtype, device=x.device, memory_format=CHANNELS_LAST
+    )
+    d_weight = backend.project([Layer(geometry, None, like)], [partials])[0].v
+    assert d_weight is not None
+    return d_weight
+
+
 class Conv(Function):
     @staticmethod
     @without_autocast
@@ -89,14 +99,7 @@ class WeightGrad(Function):
     def forward(ctx: Any, x: Tensor, dy: Tensor, site: Site) -> Tensor:
         ctx.site = site
         ctx.save_for_backward(x, dy)
-        backend, geometry = site.backend, site.geometry
-        partials = backend.weight_grad(x, dy, geometry, with_bias=False)
-        like = torch.empty(
-            geometry.weight_shape, dtype=x.dtype, device=x.device, memory_format=CHANNELS_LAST
-        )
-        d_weight = backend.project([Layer(geometry, None, like)], [partials])[0].v
-        assert d_weight is not None
-        return d_weight
+        return summed_weight_grad(x, dy, site.backend, site.geometry)
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> Grads:

@@ -24,14 +24,15 @@ from .engine import Grads, differentiate_again, wanted_grads, without_autocast
 from .schedule import (
     Plan,
     Stage,
-    deltas_downward,
     flat_parameters,
     forward_pass,
     projected,
     restored_stages,
     stage_tensors,
+    tangent_pass,
     through,
     wanted_stages,
+    with_deltas,
 )
 from .stack import Stack, plan_for
 
@@ -54,10 +55,10 @@ class ScoresAndR1(Function):
         scores, stages = forward_pass(
             plan, plan.layers(parameters), arranged, keep_masks=True, keep_inputs=False
         )
-        deltas = list(deltas_downward(backend, stages, torch.ones_like(scores)))[::-1]
-        stages = [stage._replace(kept=delta) for stage, delta in zip(stages, deltas, strict=True)]
+        stages = with_deltas(backend, stages, torch.ones_like(scores))
+        assert stages[0].kept is not None
         like_x = Epilogue(planar=not is_channels_last(arranged))
-        g = through(backend, stages[0], deltas[0][:penalised], like_x)
+        g = through(backend, stages[0], stages[0].kept[:penalised], like_x)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, g, *stage_tensors(stages))
@@ -116,14 +117,8 @@ def parameter_grads(
         scale = torch.linalg.vector_norm(torch.cat([c, e])).clamp_min(1e-30)
         c, e = c / scale, e / scale
 
-    partials: dict[int, PartialGrads] = {}
-    u = backend.tangent_seed(backend.arrange(x), g, c, e)
-    for k, (layer, filters, _, mask, delta) in enumerate(stages[: wanted[-1] + 1]):
-        if k in wanted and delta is not None:
-            partials[k] = backend.weight_grad(u, delta, layer.geometry, layer.bias is not None, c)
-        if k < wanted[-1]:
-            epilogue = Epilogue(bias=layer.bias, sample_scale=c, slope=layer.slope, mask=mask)
-            u = backend.conv(u, filters, layer.geometry, epilogue).values
+    seed = backend.tangent_seed(backend.arrange(x), g, c, e)
+    _, partials = tangent_pass(backend, stages, seed, c, wanted)
     if scale is not None:
         partials = {k: rescaled(partial, scale) for k, partial in partials.items()}
     return projected(backend, layers, partials)

@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     shapes: tuple[tuple[Geometry, float | None], ...]
     planar_input: bool
     planar_output: bool
+    escapes: bool  # the output may be written to
 
     def layers(self, parameters: Sequence[Tensor | None]) -> list[Layer]:
         return [
@@ -70,7 +71,7 @@ def forward_pass(
             bias=layer.bias,
             slope=layer.slope,
             keep_mask=keep_masks,
-            escapes=last,
+            escapes=last and plan.escapes,
             planar=last and plan.planar_output,
         )
         y, mask, _ = plan.backend.conv(x, filters, layer.geometry, epilogue)
@@ -91,6 +92,31 @@ def deltas_downward(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> It
         epilogue = Epilogue(slope=below.layer.slope, mask=below.mask)
         delta = through(backend, stage, delta, epilogue)
         yield delta
+
+
+def with_deltas(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> list[Stage]:
+    deltas = reversed(list(deltas_downward(backend, stages, dy)))
+    return [stage._replace(kept=delta) for stage, delta in zip(stages, deltas, strict=True)]
+
+
+def tangent_pass(
+    backend: Backend,
+    stages: Sequence[Stage],
+    u: Tensor,
+    c: Tensor,
+    wanted: Sequence[int],
+    to_the_end: bool = False,
+) -> tuple[Tensor, dict[int, PartialGrads]]:
+    """Passes 3 and 4 of `r1.py`, on stages that have kept their deltas."""
+    partials, u = {}, backend.arrange(u)
+    end = len(stages) if to_the_end else max(wanted, default=0)
+    for k, (layer, filters, _, mask, delta) in enumerate(stages):
+        if k in wanted and delta is not None:
+            partials[k] = backend.weight_grad(u, delta, layer.geometry, layer.bias is not None, c)
+        if k < end:
+            epilogue = Epilogue(bias=layer.bias, sample_scale=c, slope=layer.slope, mask=mask)
+            u = backend.conv(u, filters, layer.geometry, epilogue).values
+    return u, partials
 
 
 def through(backend: Backend, stage: Stage, delta: Tensor, epilogue: Epilogue) -> Tensor:

@@ -27,13 +27,13 @@ from .schedule import (
 )
 
 
-def plan_for(x: Tensor, layers: Sequence[Layer], planar_output: bool) -> Plan:
+def plan_for(x: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool = True) -> Plan:
     shapes = tuple((layer.geometry, layer.slope) for layer in layers)
-    return Plan(backend_for(x), shapes, looks_planar(x), planar_output)
+    return Plan(backend_for(x), shapes, looks_planar(x), planar_output, escapes)
 
 
-def stack(x: Tensor, layers: Sequence[Layer], planar_output: bool) -> Tensor:
-    plan = plan_for(x, layers, planar_output)
+def stack(x: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool = True) -> Tensor:
+    plan = plan_for(x, layers, planar_output, escapes)
     y: Tensor = Stack.apply(plan, torch.is_grad_enabled(), x, *flat_parameters(layers))
     return y
 
@@ -86,19 +86,25 @@ def gated(backend: Backend, stage: Stage, values: Tensor, *biases: Tensor) -> Te
     return result
 
 
-def recorded_backward(
-    plan: Plan, stages: Sequence[Stage], x: Tensor, dy: Tensor, want_x: bool, wanted: Sequence[int]
-) -> Grads:
-    """The backward pass under `create_graph`, made of differentiable primitives."""
-    backend = plan.backend
+def sites_and_weights(plan: Plan, stages: Sequence[Stage]) -> tuple[list[Site], list[Tensor]]:
+    """What the differentiable primitives need of each stage."""
     sites = [
-        Site(backend, stage.layer.geometry, stage.input_size, plan.planar_input and k == 0)
+        Site(plan.backend, stage.layer.geometry, stage.input_size, plan.planar_input and k == 0)
         for k, stage in enumerate(stages)
     ]
     weights = [
         PreparedWeight.apply(stage.layer.v, stage.layer.g, stage.filters, site)
         for stage, site in zip(stages, sites, strict=True)
     ]
+    return sites, weights
+
+
+def recorded_backward(
+    plan: Plan, stages: Sequence[Stage], x: Tensor, dy: Tensor, want_x: bool, wanted: Sequence[int]
+) -> Grads:
+    """The backward pass under `create_graph`, made of differentiable primitives."""
+    backend = plan.backend
+    sites, weights = sites_and_weights(plan, stages)
 
     # Weight gradients need the layers' inputs with their history. A penalty on dx needs none.
     inputs = [x]

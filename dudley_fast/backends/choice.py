@@ -108,6 +108,18 @@ def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend
     return TunedBackend(kernels, gpu_tuner(device)) if name == "auto" else TritonBackend(kernels)
 
 
+def chosen_name() -> str:
+    return forced_name.get() or checked_name(os.environ.get(VARIABLE) or "auto", VARIABLE)
+
+
 def backend_for(x: Tensor) -> Backend:
-    name = forced_name.get() or checked_name(os.environ.get(VARIABLE) or "auto", VARIABLE)
-    return load_backend(name, x.device, x.dtype)
+    return load_backend(chosen_name(), x.device, x.dtype)
+
+
+def backend_name(device: torch.device, dtype: torch.dtype) -> str:
+    """For people to read."""
+    name = chosen_name()
+    if name != "auto":
+        return name
+    on_gpu = load_backend(name, device, dtype).runs_kernels
+    return "the faster of Triton and cuDNN" if on_gpu else "aten"

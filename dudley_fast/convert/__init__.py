@@ -1,5 +1,7 @@
 """Running existing models on the fused ops."""
 
-from .sequential import accelerate
+from .accelerated import accelerate
+from .explain import explain
+from .fold import fold
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "explain", "fold"]

@@ -29,6 +29,16 @@ INPUT_DIMENSIONS: dict[type, int] = {
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 
 
+def original_class(module: nn.Module) -> Any:
+    """`module`'s class before `accelerate` and any parametrizations."""
+    kind = type(module).__bases__[0] if "parametrizations" in module._modules else type(module)
+    return vars(kind).get("accelerates", kind)
+
+
+def is_accelerated(module: nn.Module) -> bool:
+    return hasattr(type(module), "accelerates")
+
+
 def is_bare(module: nn.Module, allowed_pre_hooks: int = 0) -> bool:
     """Whether calling `module` does nothing but run its class's `forward`."""
     return not (
@@ -57,33 +67,36 @@ def activation_slope(module: Any) -> float | None:
     return None
 
 
+def normalised_weight(module: Any) -> tuple[Tensor, Tensor] | None:
+    """(v, g) under either of torch's weight norms, with one norm a filter."""
+    hook = next(iter(module._forward_pre_hooks.values()), None)
+    if type(hook) is WeightNorm and (hook.name, hook.dim) == ("weight", 0):
+        return module.weight_v, module.weight_g
+    if parametrize.is_parametrized(module, "weight"):
+        steps = module.parametrizations["weight"]
+        if len(steps) == 1 and type(steps[0]) is _WeightNorm and steps[0].dim == 0:
+            return steps.original1, steps.original0
+    return None
+
+
 def weight_of(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """(v, g) under either of torch's weight norms or ours, or (weight, None) under none."""
-    hooks = list(module._forward_pre_hooks.values())
-    if hooks and type(hooks[0]) is WeightNorm and (hooks[0].name, hooks[0].dim) == ("weight", 0):
-        if not is_bare(module, allowed_pre_hooks=1):
-            return None
-        hooks[0](module, ())  # keeps `module.weight` current for whoever reads it
-        return module.weight_v, module.weight_g
-    if not is_bare(module):
-        return None
     if isinstance(module, WNLayer):
-        return module.weight_v, module.weight_g
-    if not parametrize.is_parametrized(module):
-        return module.weight, None
-    if list(module.parametrizations) != ["weight"]:
+        plain = is_bare(module) and "parametrizations" not in module._modules
+        return (module.weight_v, module.weight_g) if plain else None
+    pair = normalised_weight(module)
+    if "parametrizations" in module._modules:
+        return pair if len(module.parametrizations) == 1 and is_bare(module) else None
+    if not is_bare(module, allowed_pre_hooks=int(pair is not None)):
         return None
-    steps = module.parametrizations["weight"]
-    if len(steps) == 1 and type(steps[0]) is _WeightNorm and steps[0].dim == 0:
-        return steps.original1, steps.original0
-    return None
+    for hook in module._forward_pre_hooks.values():
+        hook(module, ())  # keeps `module.weight` current for whoever reads it
+    return pair or (module.weight, None)
 
 
 def as_layer(module: Any, dimensions: int) -> Layer | None:
     """`module` as a fused layer on an input with so many dimensions, if it is one."""
-    kind = type(module)
-    if kind not in INPUT_DIMENSIONS:
-        kind = parametrize.type_before_parametrizations(module)
+    kind = type(module) if type(module) in INPUT_DIMENSIONS else original_class(module)
     if INPUT_DIMENSIONS.get(kind) != dimensions or (weight := weight_of(module)) is None:
         return None
     v, g = weight
@@ -105,14 +118,15 @@ def as_layer(module: Any, dimensions: int) -> Layer | None:
     return Layer(conv_geometry(v.shape, *options, module.groups), slope, v, g, module.bias)
 
 
-def is_plain_sequence(module: nn.Module) -> bool:
+def is_plain_sequence(module: nn.Module, ignore_hooks: bool = False) -> bool:
     """A Sequential whose call is just its children's, in order."""
-    kind = type(module)
+    kind = original_class(module)
     return (
         isinstance(module, nn.Sequential)
-        and (kind.forward is nn.Sequential.forward or "fuses_its_children" in vars(kind))
+        and kind.forward is nn.Sequential.forward
+        and kind.__iter__ is nn.Sequential.__iter__
         and kind.__call__ is nn.Module.__call__
-        and is_bare(module)
+        and (ignore_hooks or is_bare(module))
     )
 
 

@@ -88,6 +88,8 @@ def whole_critic(critic: object, x: Tensor) -> Run | None:
         return None
     modules = list(leaves(critic))
     run = longest_run(modules, x)
-    if run is None or run.length < len(modules) or run.input_images[0] != len(x):
-        return None
-    return run if math.prod(run.output_shape) == len(x) else None
+    return run if run and run.length == len(modules) and gives_scores(run, x) else None
+
+
+def gives_scores(run: Run, x: Tensor) -> bool:
+    return run.input_images[0] == len(x) == math.prod(run.output_shape)

@@ -1,39 +1,56 @@
-"""`accelerate` for `nn.Sequential` models."""
+"""Runs an `nn.Sequential` by reading its modules, which costs less than a captured graph's guards.
 
+The stretches are found anew at each call, so later hooks, edits and mode changes all count.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..autograd.linearised import linearised
 from ..autograd.upsampling import upsample
-from ..dispatch import checked_input, is_traced, run_layers
+from ..dispatch import checked_input, run_layers
 from ..layout import looks_planar
-from .recognise import leaves
-from .runs import Run, longest_run
+from .recognise import INPUT_DIMENSIONS, leaves, original_class
+from .request import Finding, LayerReport, layer_parts, listener, wants_closed_form
+from .runs import Run, gives_scores, longest_run
 from .upsampling import longest_trunk
 
 
-class FusedSequential(nn.Sequential):
-    """Runs its children's fusable stretches as single ops, and the others as they are.
+def needs_no_capture(sequence: Any, x: Any) -> Callable[[], Any] | None:
+    """The forward pass of a generator, or of a chain that is one run from end to end."""
+    modules = list(leaves(sequence))
+    if any(type(module) is nn.ConvTranspose2d for module in modules):
+        return lambda: run_sequence(sequence, x)
+    run = longest_run(modules, x)
+    if run is None or run.length < len(modules):
+        return None
+    return lambda: run_chain(sequence, run, x)
 
-    The stretches are found anew at each call, so later hooks, edits and mode changes all count.
-    """
 
-    fuses_its_children = True
+def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
+    report_chain(sequence, run, x)
+    if wants_closed_form() and x.requires_grad and gives_scores(run, x):
+        return linearised(lambda x, unit: execute(run, x, unit), x)
+    return execute(run, x)
 
-    def forward(self, input: Any) -> Any:
-        if is_traced():
-            return super().forward(input)
-        modules, x = list(leaves(self)), input
-        while modules:
-            run = longest_run(modules, x)
-            if run is not None and not is_lone_plain_layer(run):
-                x, modules = execute(run, x), modules[run.length :]
-            elif blocks := longest_trunk(modules, x):
-                x = checked_input(x, [block.layer for block in blocks])
-                x, modules = upsample(x, blocks, looks_planar(x)), modules[3 * len(blocks) - 2 :]
-            else:
-                x = modules.pop(0)(x)
-        return x
+
+def run_sequence(sequence: Any, x: Any) -> Any:
+    modules, reason = list(leaves(sequence)), "the Sequential is not one fused chain"
+    while modules:
+        run = longest_run(modules, x)
+        if run is not None and not is_lone_plain_layer(run):
+            report(sequence, modules, run_parts(run), False, reason)
+            x, modules = execute(run, x), modules[run.length :]
+        elif blocks := longest_trunk(modules, x):
+            parts = ["conv_transpose2d + BatchNorm + activation"] * (len(blocks) - 1)
+            report(sequence, modules, [*parts, "conv_transpose2d"], False, reason)
+            x = checked_input(x, [block.layer for block in blocks])
+            x, modules = upsample(x, blocks, looks_planar(x)), modules[3 * len(blocks) - 2 :]
+        else:
+            x = modules.pop(0)(x)
+    return x
 
 
 def is_lone_plain_layer(run: Run) -> bool:
@@ -46,22 +63,38 @@ def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.shape == shape else x.reshape(shape)
 
 
-def execute(run: Run, x: Tensor) -> Tensor:
+def execute(run: Run, x: Tensor, unit: Tensor | None = None) -> Tensor:
     x = reshaped(x, run.input_images)
     planar = len(run.output_shape) != 4 or looks_planar(x)
-    return reshaped(run_layers(x, run.layers, planar), run.output_shape)
+    return reshaped(run_layers(x, run.layers, planar, unit=unit), run.output_shape)
 
 
-def accelerate(model: nn.Module) -> nn.Sequential:
-    """`model` on the fused ops: the same children, parameters, hooks and state_dict keys.
+def run_parts(run: Run) -> list[str]:
+    return [layer_parts(v.ndim, g, bias, slope) for _, slope, v, g, bias in run.layers]
 
-    `model` itself stays as it is, so it can serve as the reference.
-    """
-    if type(model) not in (nn.Sequential, FusedSequential):
-        raise TypeError(
-            f"model must be an nn.Sequential, not {type(model).__name__}. Accelerate the "
-            "Sequentials inside it, as in `model.main = accelerate(model.main)`"
-        )
-    fused = FusedSequential()
-    vars(fused).update(vars(model))
-    return fused
+
+def report_chain(sequence: Any, run: Run, x: Tensor) -> None:
+    if listener() is not None:
+        closed_form = gives_scores(run, x)
+        reason = "the output is a map of logits, not one score a sample"
+        if closed_form:
+            reason = "it is a chain of piecewise linear layers with one score a sample"
+        report(sequence, list(leaves(sequence)), run_parts(run), closed_form, reason)
+
+
+def report(
+    sequence: Any,
+    modules: Sequence[nn.Module],
+    parts: Sequence[str],
+    closed_form: bool,
+    reason: str,
+) -> None:
+    """`parts` describes the first few layers among `modules`."""
+    if (heard := listener()) is not None:
+        names = {module: name for name, module in sequence.named_modules()}
+        kinds = (*INPUT_DIMENSIONS, nn.ConvTranspose2d)
+        layers = (module for module in modules if original_class(module) in kinds)
+        reports = [
+            LayerReport(names[m], work, None) for m, work in zip(layers, parts, strict=False)
+        ]
+        heard.append((sequence, Finding(reports, closed_form, reason)))

@@ -11,14 +11,9 @@ from .. import checks, functional, reference
 from ..checks import Ints
 from ..geometry import same_padding
 from .derived_weight import DerivedWeight
+from .keys import adopt_keys
 
 Device = torch.device | str | int | None
-
-# The keys that torch.nn.utils.parametrizations.weight_norm saves.
-PARAMETRIZED_KEYS = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
-}
 
 
 class WNLayer(nn.Module):
@@ -79,9 +74,7 @@ class WNLayer(nn.Module):
             self.weight_v.copy_(torch.where(zero, self.weight_v, weight))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for theirs, ours in PARAMETRIZED_KEYS.items():
-            if prefix + theirs in state_dict and prefix + ours not in state_dict:
-                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
+        adopt_keys(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

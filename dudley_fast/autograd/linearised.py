@@ -1,0 +1,198 @@
+"""The four passes of `r1.py` for a piecewise linear network of any shape.
+
+Multiply every additive constant by `unit`, a one for each sample. The score h is then homogeneous
+in (x, unit), so by Euler's theorem, and for as long as no mask flips,
+
+    h = <g, x> + s,    where g = dh/dx and s = dh/d(unit).
+
+So h's gradients may be sent back through g and s, where those of any penalty on g go too. That one
+trip through the backward graph is the tangent pass with the weight gradients, and the forward graph
+is never walked again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from .. import reference
+from ..layout import channels_last
+from ..specs import Epilogue, Layer
+from . import primitives
+from .engine import Grads, differentiate_again, wanted_grads, without_autocast
+from .schedule import (
+    Plan,
+    Stage,
+    flat_parameters,
+    forward_pass,
+    projected,
+    restored_stages,
+    stage_tensors,
+    tangent_pass,
+    through,
+    wanted_stages,
+    with_deltas,
+)
+from .stack import gated, plan_for, sites_and_weights
+
+
+def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+    """`network(x, unit)`, which must be homogeneous and give each sample one score of its own."""
+    source, wide = x.detach().requires_grad_(), torch.promote_types(x.dtype, torch.float32)
+    unit = torch.ones(len(x), dtype=wide, device=x.device, requires_grad=True)
+    scores = network(source, unit)
+    g, s = torch.autograd.grad(
+        scores, (source, unit), torch.ones_like(scores), create_graph=True, allow_unused=True
+    )
+    rerouted: Tensor = Linearised.apply(scores.detach(), x, g, s)
+    return rerouted
+
+
+def by_row(unit: Tensor, like: Tensor) -> Tensor:
+    """`unit` for each row of `like`, of which a sample may have several."""
+    rows = len(like) // len(unit) if like.ndim else 1
+    return unit if rows == 1 else unit.repeat_interleave(rows)
+
+
+def constant_term(value: Tensor | float, partner: Tensor, unit: Tensor | None) -> Tensor | float:
+    """`value`, which is added or joined to `partner`, made homogeneous."""
+    if unit is None:
+        return value
+    factors = by_row(unit, partner).view(*partner.shape[:1], *[1] * (partner.ndim - 1))
+    return (factors * value).to(torch.result_type(partner, value))
+
+
+def open_stack(
+    x: Tensor, unit: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool
+) -> Tensor:
+    """`stack`, inside a network that `linearised` runs."""
+    plan = plan_for(x, layers, planar_output, escapes)
+    y: Tensor = OpenStack.apply(plan, layers, x, by_row(unit, x))
+    return y
+
+
+class Linearised(Function):
+    """Has the value of `scores`, and the derivatives of <g, x> + s."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, x: Tensor, g: Tensor, s: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, g, s)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_scores: Tensor | None) -> Grads:
+        if d_scores is None:
+            return None, None, None, None
+        x, g, s = ctx.saved_tensors
+        _, want_x, want_g, want_s = wanted_grads(ctx, (d_scores, x, g, s))
+        c = d_scores.reshape(-1, *[1] * (x.ndim - 1))
+        return (
+            None,
+            g * c if want_x else None,
+            x * c if want_g else None,
+            c.flatten() if want_s else None,
+        )
+
+
+class OpenStack(Function):
+    """Its backward pass counts once. After that, only zeros can reach the forward graph."""
+
+    @staticmethod
+    @without_autocast
+    def forward(ctx: Any, plan: Plan, layers: Sequence[Layer], x: Tensor, unit: Tensor) -> Tensor:
+        y, ctx.stages = forward_pass(plan, layers, x, keep_masks=True, keep_inputs=False)
+        ctx.plan, ctx.unit_dtype = plan, unit.dtype
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Grads:
+        stages, ctx.stages = ctx.stages, None
+        if stages is None or dy is None:
+            return None, None, None, None
+        parameters = flat_parameters([stage.layer for stage in stages])
+        return None, None, *Slopes.apply(ctx.plan, stages, ctx.unit_dtype, dy, *parameters)
+
+
+class Slopes(Function):
+    """A stack's share of g and of s. Only the derivatives of s matter, so its value is left 0."""
+
+    @staticmethod
+    @without_autocast
+    def forward(
+        ctx: Any,
+        plan: Plan,
+        stages: Sequence[Stage],
+        unit_dtype: torch.dtype,
+        dy: Tensor,
+        *parameters: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        stages = with_deltas(plan.backend, stages, dy)
+        first = stages[0]
+        assert first.kept is not None
+        dx = through(plan.backend, first, first.kept, Epilogue(planar=plan.planar_input))
+        ctx.plan, ctx.size = plan, first.input_size
+        # dy itself is needed only for its history, at orders past the second.
+        ctx.save_for_backward(dy, *stage_tensors(stages))
+        return dx, dy.new_zeros(len(dy), dtype=unit_dtype)
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, u: Tensor, c: Tensor) -> Grads:
+        plan: Plan = ctx.plan
+        dy, *tensors = ctx.saved_tensors
+        stages = restored_stages(plan, ctx.size, tensors)
+        layers = [stage.layer for stage in stages]
+        inputs = (dy, *flat_parameters(layers))
+        want_dy, *wanted = wanted_grads(ctx, inputs)
+        if torch.is_grad_enabled():
+
+            def slopes(dy: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
+                pairs = zip(stages, plan.layers(parameters), strict=True)
+                return recorded_slopes(plan, [s._replace(layer=layer) for s, layer in pairs], dy)
+
+            return (
+                None,
+                None,
+                None,
+                *differentiate_again(slopes, inputs, (want_dy, *wanted), (u, c)),
+            )
+        u, partials = tangent_pass(
+            plan.backend, stages, u, c.contiguous(), wanted_stages(wanted), to_the_end=want_dy
+        )
+        return None, None, None, u if want_dy else None, *projected(plan.backend, layers, partials)
+
+
+def recorded_slopes(plan: Plan, stages: Sequence[Stage], dy: Tensor) -> tuple[Tensor, Tensor]:
+    s = reference.widened(dy.new_zeros(len(dy)))
+    for stage, site, weight in reversed(
+        [*zip(stages, *sites_and_weights(plan, stages), strict=True)]
+    ):
+        dy = gated(plan.backend, stage, channels_last(dy))
+        if stage.layer.bias is not None:
+            s = s + (reference.widened(dy).sum((2, 3)) * stage.layer.bias).sum(1)
+        dy = primitives.input_grad(dy, weight, site, stage.filters)
+    return dy, s
+
+
+class Rectify(Function):
+    """LeakyReLU. torch's own would send zeros down the forward graph in a double backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: float, escapes: bool) -> Tensor:
+        y = F.leaky_relu(x, slope) if slope else F.relu(x)
+        ctx.slope, ctx.signs = slope, y > 0 if escapes else y.detach()
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Grads:
+        signs, ctx.signs = ctx.signs, None
+        if signs is None or dy is None:
+            return None, None, None
+        gate = torch.ops.aten.leaky_relu_backward
+        return gate(dy, signs.to(dy.dtype), ctx.slope, False), None, None

@@ -1,0 +1,57 @@
+"""Lets modules under torch's weight norms be copied and pickled, which torch itself refuses."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ..nn.keys import load_old_keys
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def detach_into(memo: dict[int, Any], model: nn.Module) -> None:
+    """Tells `deepcopy` what to do with the computed `weight` that the hook-based norms leave."""
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf and id(value) not in memo:
+                memo[id(value)] = value.detach().clone()
+
+
+def copied(model: Model) -> Model:
+    memo: dict[int, Any] = {}
+    detach_into(memo, model)
+    return copy.deepcopy(model, memo)
+
+
+def allow_pickling(module: Any) -> None:
+    if parametrize.is_parametrized(module):
+        kind: Any = type(module)  # torch makes one for each module
+        kind.__reduce_ex__ = reduce_parametrized
+        for wrapper in old_key_hooks(module).values():
+            if list(module.parametrizations) == ["weight"]:
+                wrapper.hook = load_old_keys  # in place of a local function
+
+
+def old_key_hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks by which the parametrized weight norm loads the old one's keys."""
+    names = ("_weight_norm_compat_hook", load_old_keys.__name__)
+    hooks: dict[int, Any] = module._load_state_dict_pre_hooks
+    return {key: each for key, each in hooks.items() if getattr(each.hook, "__name__", "") in names}
+
+
+def reduce_parametrized(module: Any, protocol: int) -> tuple[Any, ...]:
+    plain: Any = object.__new__(parametrize.type_before_parametrizations(module))
+    vars(plain).update(vars(module))
+    return parametrized, (plain, list(module.parametrizations))
+
+
+def parametrized(module: nn.Module, names: Sequence[str]) -> nn.Module:
+    """Pickled models name this function, so it must stay where it is."""
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    allow_pickling(module)
+    return module

@@ -1,0 +1,81 @@
+"""`fold`: a copy of a model with nothing of this library in it, and no weight to compute."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from .. import reference
+from ..nn.layers import WNConv, WNLayer
+from .accelerated import CAPTURE, unwrapped
+from .copying import copied, old_key_hooks
+from .recognise import normalised_weight, original_class
+
+
+def fold(model: nn.Module) -> nn.Module:
+    """An independent copy made of ordinary torch modules, for export.
+
+    Weight norm, spectral norm and other parametrizations become plain weights, as in eval mode.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    with torch.no_grad():
+        return folded(copied(unwrapped(model)), {})
+
+
+def folded(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
+    if module not in done:
+        fold_weights(module)
+        for name, child in module._modules.items():
+            module._modules[name] = None if child is None else folded(child, done)
+        done[module] = plain_layer(module) if isinstance(module, WNLayer) else module
+    return done[module]
+
+
+def fold_weights(module: Any) -> None:
+    kind, weights = original_class(module), {}
+    if pair := normalised_weight(module):
+        weights["weight"] = reference.weight_norm(*pair)  # which keeps a zero filter finite
+    if parametrize.is_parametrized(module):
+        # Not by `remove_parametrizations`: it edits the class that a copy shares with its source.
+        steps = module._modules.pop("parametrizations").eval()
+        weights = {name: step() for name, step in steps.items()} | weights
+    module.__class__ = kind
+    vars(module).pop(CAPTURE, None)
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(module, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(module, hook.name)
+    for key in old_key_hooks(module):
+        del module._load_state_dict_pre_hooks[key]
+    for name, weight in weights.items():
+        module.register_parameter(name, as_parameter(weight))
+
+
+def as_parameter(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.detach().clone())
+
+
+def plain_layer(layer: Any) -> nn.Module:
+    plain: Any
+    if isinstance(layer, WNConv):
+        kind: Any = nn.Conv1d if layer.axes == 1 else nn.Conv2d
+        sides = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
+        plain = kind(
+            layer.in_channels, layer.out_channels, *sides, False, layer.padding_mode, "meta"
+        )
+    else:
+        plain = nn.Linear(layer.in_features, layer.out_features, False, "meta")
+    plain.weight = as_parameter(reference.weight_norm(layer.weight_v, layer.weight_g))
+    plain.bias = layer.bias
+    if layer.negative_slope is not None:
+        plain = nn.Sequential(plain, nn.LeakyReLU(layer.negative_slope))
+    for hooks in ("_forward_hooks", "_forward_pre_hooks"):
+        for table in (hooks, f"{hooks}_with_kwargs"):
+            getattr(plain, table).update(getattr(layer, table))
+    result: nn.Module = plain.train(layer.training)
+    return result

@@ -1,0 +1,5 @@
+"""Rewrites the graphs that Dynamo captures."""
+
+from .program import Program
+
+__all__ = ["Program"]

@@ -1,0 +1,50 @@
+"""What a rewritten graph calls. `unit` is None unless the closed form is being taken."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...autograd.linearised import Rectify, constant_term
+from ...dispatch import run_layers
+from ...geometry import Geometry, conv_geometry
+from ...layout import memory_format
+from ...specs import Layer
+
+
+def as_layer(v: Tensor, g: Tensor | None, bias: Tensor | None, options: Any, slope: Any) -> Layer:
+    if v.ndim == 2:
+        geometry = Geometry(v.shape[1], v.shape[0], is_linear=True)
+    else:
+        geometry = conv_geometry(v.shape, *options)
+    if bias is not None and (bias.ndim != 1 or not bias.is_contiguous()):
+        bias = bias.flatten().contiguous()
+    return Layer(geometry, slope, v, g, bias)
+
+
+def fused(
+    x: Tensor, unit: Tensor | None, links: Sequence[Any], planar: bool, escapes: bool
+) -> Tensor:
+    images = x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x[:, :, None, None]
+    y = run_layers(images, [as_layer(*link) for link in links], planar, escapes, unit)
+    return y if x.ndim == 4 else y.squeeze(2) if x.ndim == 3 else y.flatten(1)
+
+
+def rectified(
+    x: Tensor, unit: Tensor | None, slope: float, in_place: bool, escapes: bool
+) -> Tensor:
+    if unit is None:
+        return F.leaky_relu(x, slope, in_place) if slope else F.relu(x, in_place)
+    y: Tensor = Rectify.apply(x, slope, escapes)
+    return y
+
+
+def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:
+    return y + constant_term(bias.to(y.dtype).view(*bias.shape, *[1] * later_axes), y, unit)
+
+
+def laid_out(x: Tensor, planar: bool) -> Tensor:
+    # `to` also settles the strides of sides of 1, from which later convs take their format.
+    layout = memory_format(planar)
+    return x.to(memory_format=layout).contiguous(memory_format=layout)

@@ -1,0 +1,82 @@
+"""What a graph does beside computing values: writes in place, and changes of mode."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from .nodes import example, is_in_place, op_name, operand, spelled_name, storages
+
+# In place, these return the tensor that they wrote to, and change nothing but its values.
+PLAIN_WRITES = {"add", "sub", "mul", "div", "neg", "relu", "leaky_relu", "dropout", "dropout2d"}
+
+
+def written_by(node: Node) -> list[Node]:
+    if not node.op.startswith("call"):
+        return []
+    if spelled_name(node) is None:
+        return node.all_input_nodes  # a stranger may write to anything
+    targets = [node.kwargs.get("out"), operand(node) if is_in_place(node) else None]
+    return [target for target in tree_leaves(targets) if storages(target)]
+
+
+class Effects:
+    """Also points each later reader of a plain write at the write, as if it had made a new value.
+
+    A storage is `tangled` where that is not the whole story: the write shows through another
+    view, or in the caller's tensor.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.order = {node: index for index, node in enumerate(graph.nodes)}
+        self.writes: dict[Node, set[int]] = {}
+        self.tangled: set[int] = set()
+        # Whether autograd records, and how often something else, such as autocast, has changed.
+        self.modes: dict[Node, tuple[bool, int]] = {}
+        recording, changes = torch.is_grad_enabled(), 0
+        holders: dict[int, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if node.target is torch._C._set_grad_enabled:
+                recording = bool(node.args[0])
+            elif spelled_name(node) is None and example(node) is None:
+                changes += 1
+            self.modes[node] = recording, changes
+            for target in written_by(node):
+                self.note_write(node, target, holders)
+            for place in storages(node):
+                holders[place].append(node)
+
+    def note_write(self, node: Node, target: Node, holders: dict[int, list[Node]]) -> None:
+        def is_later(user: Node) -> bool:
+            return self.order[user] > self.order[node]
+
+        plain = op_name(node) in PLAIN_WRITES and "out" not in node.kwargs
+        if plain:
+            target.replace_all_uses_with(node, is_later)
+        for place in storages(target):
+            self.writes.setdefault(node, set()).add(place)
+            if not plain or any(
+                not holder.op.startswith("call") or any(map(is_later, holder.users))
+                for holder in holders[place]
+            ):
+                self.tangled.add(place)
+
+    def is_tangled(self, node: Node) -> bool:
+        return bool(self.tangled & (storages(node) | self.writes.get(node, set())))
+
+    def can_delay(self, start: Node, end: Node, operands: Iterable[object]) -> bool:
+        """Whether an op on `operands` gives at `end` what it gave at `start`."""
+        places = set().union(*map(storages, operands))
+        first, last = self.order[start], self.order[end]
+        return self.modes[start] == self.modes[end] and not any(
+            first < self.order[writer] <= last and places & written
+            for writer, written in self.writes.items()
+        )
+
+    def overwritten_later(self, node: Node) -> bool:
+        """Whether `node`'s value may change after it is made, here or in the caller's hands."""
+        outputs = node.graph.output_node().all_input_nodes
+        later = [w for writer, w in self.writes.items() if self.order[writer] > self.order[node]]
+        return bool(storages(node) & set().union(*later, *map(storages, outputs)))

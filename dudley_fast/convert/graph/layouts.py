@@ -1,0 +1,60 @@
+"""Keeps values channels-last between fused runs. Whatever could tell gets eager's format."""
+
+import re
+
+from torch.fx import Graph, Node
+
+from ...autograd.linearised import constant_term
+from ...layout import is_channels_last, looks_planar
+from . import calls
+from .effects import Effects
+from .nodes import argument, example, is_tensor, op_name
+
+# These compute the same in any format. Dropout does not: it draws its mask in memory order.
+INDIFFERENT = re.compile(
+    "add|sub|mul|div|neg|abs|maximum|minimum|relu|leaky_relu|prelu|elu|gelu|silu|tanh|sigmoid"
+    "|float|half|bfloat16|cat|pad|sum|mean|batch_norm|interpolate|(adaptive_)?(avg|max)_pool[12]d"
+)
+PLANAR_ARGUMENT = 3  # of `calls.fused`
+
+
+def eager_planar(node: Node) -> bool | None:
+    """Eager's format for this value, or None if it has neither."""
+    value = example(node)
+    if value.ndim == 4 and not looks_planar(value):
+        return False if is_channels_last(value) else None
+    return True if value.is_contiguous() else None
+
+
+def is_indifferent(node: Node, effects: Effects) -> bool:
+    name = op_name(node) or ""
+    if node.target is calls.fused or name == "size":
+        return True
+    if not is_tensor(node) or effects.is_tangled(node) or eager_planar(node) is None:
+        return False
+    return (
+        node.target in (calls.rectified, constant_term)
+        or bool(INDIFFERENT.fullmatch(name))
+        or (name.startswith("dropout") and argument(node, 2, "training") is False)
+    )
+
+
+def settle_layouts(graph: Graph, effects: Effects) -> None:
+    loose: set[Node] = set()  # values that may not have eager's format
+    for node in list(graph.nodes):
+        if not is_tensor(node) or example(node).ndim < 3:
+            continue
+        particular = [user for user in node.users if not is_indifferent(user, effects)]
+        planar = eager_planar(node) is not False
+        if node.target is calls.fused:
+            if effects.is_tangled(node) or len(particular) == len(node.users):
+                node.update_arg(PLANAR_ARGUMENT, planar)
+                continue
+        elif loose.isdisjoint(node.all_input_nodes):
+            continue
+        loose.add(node)
+        if particular:
+            with graph.inserting_after(node):
+                restored = graph.call_function(calls.laid_out, (node, planar))
+            for user in particular:
+                user.replace_input_with(node, restored)

@@ -1,0 +1,154 @@
+"""A captured graph, rewritten onto the fused ops."""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from ...autograd.linearised import constant_term, linearised
+from ..request import Finding, LayerReport, layer_parts, wants_closed_form
+from . import calls
+from .effects import Effects
+from .fusion import Link, as_link, find_runs
+from .layouts import settle_layouts
+from .linearity import AFFINE, JOINS, judge
+from .nodes import activation_slope, argument, example, is_in_place, module_path, op_name, operand
+
+
+def refuse_the_opaque(captured: GraphModule, inputs: Sequence[Any]) -> None:
+    for node in captured.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            # Once traced, a Function has lost its second order, and a checkpoint its random state.
+            raise NotImplementedError(
+                f"it calls a custom Function, a checkpoint or the like ({node.target.name()})"
+            )
+    for value in inputs:
+        if isinstance(value, Tensor) and type(value) not in (Tensor, nn.Parameter):
+            raise NotImplementedError(f"it takes a {type(value).__name__}")
+
+
+class Program:
+    """Takes the graph's inputs and returns its outputs, with ordinary autograd behind them."""
+
+    def __init__(self, captured: GraphModule, inputs: Sequence[Any]) -> None:
+        refuse_the_opaque(captured, inputs)
+        self.graph = graph = copy.deepcopy(captured.graph)
+        self.effects = effects = Effects(graph)
+        source, self.varying, reason = judge(graph, effects, inputs)
+        runs = find_runs(graph, effects, self.varying)
+        self.finding = Finding(self.reports(runs), source is not None, reason)
+        if source is not None:
+            outputs: Any = graph.output_node().args[0]
+            self.source = graph.find_nodes(op="placeholder").index(source)
+            self.scores = next(k for k, node in enumerate(outputs) if node in self.varying)
+        with graph.inserting_before():
+            self.unit = graph.placeholder("dudley_fast_unit")
+
+        in_runs = {node for run in runs for link in run for node in link.nodes}
+        for node in list(graph.nodes):
+            if node in self.varying and node not in in_runs:
+                self.make_homogeneous(node)
+        for run in runs:
+            self.fuse(run)
+        settle_layouts(graph, effects)
+        self.forward = GraphModule(captured, graph).forward
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        outputs: list[Any] = []
+        if not (self.finding.closed_form and wants_closed_form()):
+            return tuple(self.forward(None, *inputs))
+
+        def network(x: Tensor, unit: Tensor) -> Any:
+            before, after = inputs[: self.source], inputs[self.source + 1 :]
+            outputs.extend(self.forward(unit, *before, x, *after))
+            return outputs[self.scores]
+
+        scores = linearised(network, inputs[self.source])
+        outputs[self.scores] = scores
+        return tuple(outputs)
+
+    def reports(self, runs: Sequence[Sequence[Link]]) -> list[LayerReport]:
+        links = {link.nodes[0]: link for run in runs for link in run}
+        reports = []
+        for node in self.graph.nodes:
+            name, path = op_name(node) or "", module_path(node)
+            if link := links.get(node):
+                parts = layer_parts(example(link.v).ndim, link.g, link.bias, link.slope, link.gain)
+                reports.append(LayerReport(path, parts, None))
+            elif AFFINE.fullmatch(name):
+                reports.append(LayerReport(path, name, str(as_link(node, self.effects))))
+        return reports
+
+    def call(self, place: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+        with self.graph.inserting_before(place):
+            return self.graph.call_function(function, arguments)
+
+    def replace(self, old: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+        new = self.call(old.next, function, *arguments)
+        new.meta = old.meta
+        old.replace_all_uses_with(new, lambda user: user is not new)
+        return new
+
+    def make_homogeneous(self, node: Node) -> None:
+        """Prepares an op that no run has taken for the closed form."""
+        name = op_name(node) or ""
+        if (slope := activation_slope(node)) is not None:
+            options = slope, is_in_place(node), self.effects.overwritten_later(node)
+            self.varying |= {
+                self.replace(node, calls.rectified, operand(node), self.unit, *options)
+            }
+            self.graph.erase_node(node)
+        elif name in JOINS:
+            terms = list(argument(node, 0, "tensors") if name == "cat" else node.args)
+            partner = next(term for term in terms if term in self.varying)
+            terms = [
+                term
+                if term in self.varying
+                else self.call(node, constant_term, term, partner, self.unit)
+                for term in terms
+            ]
+            node.args, node.kwargs = (
+                (terms, argument(node, 1, "dim")) if name == "cat" else tuple(terms),
+                {},
+            )
+        elif AFFINE.fullmatch(name) and (bias := argument(node, 2, "bias")) is not None:
+            if len(node.args) > 2:
+                node.update_arg(2, None)
+            else:
+                node.update_kwarg("bias", None)
+            later_axes = 0 if name == "linear" else example(node).ndim - 2
+            self.varying |= {self.replace(node, calls.biased, node, self.unit, bias, later_axes)}
+
+    def fuse(self, run: Sequence[Link]) -> None:
+        head, tail = run[0].nodes[0], run[-1].nodes[-1]
+
+        def scaled(value: Node | None, link: Link) -> Node | None:
+            if value is None or link.gain == 1:
+                return value
+            if op_name(value) == "mul" and isinstance(factor := value.args[-1], float):
+                # An equalised learning rate: one pass over the weight serves both factors.
+                link.replaced.append(value)
+                return self.call(value, operator.mul, value.args[0], factor * link.gain)
+            return self.call(tail, operator.mul, value, link.gain)
+
+        links = [
+            (
+                link.v if link.g else scaled(link.v, link),
+                scaled(link.g, link),
+                scaled(link.bias, link),
+                link.options,
+                link.slope,
+            )
+            for link in run
+        ]
+        unit = self.unit if head in self.varying else None
+        escapes = self.effects.overwritten_later(tail)
+        self.replace(tail, calls.fused, operand(head), unit, links, False, escapes)
+        for link in reversed(run):
+            for node in (*reversed(link.nodes), *link.replaced):
+                if not node.users:
+                    self.graph.erase_node(node)

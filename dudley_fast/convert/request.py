@@ -1,0 +1,70 @@
+"""How `scores_and_r1` and `explain` reach an accelerated model through any wrappers around it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class LayerReport(NamedTuple):
+    name: str
+    work: str
+    why_not_fused: str | None
+
+
+class Finding(NamedTuple):
+    """How one accelerated module ran."""
+
+    layers: list[LayerReport]
+    closed_form: bool
+    reason: str
+
+
+class Request(NamedTuple):
+    saving_hooks: Any
+    findings: list[tuple[nn.Module, Finding]] | None
+
+
+current: ContextVar[Request | None] = ContextVar("dudley_fast_request", default=None)
+
+
+def saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextmanager
+def input_gradient_to_follow(
+    findings: list[tuple[nn.Module, Finding]] | None = None,
+) -> Iterator[None]:
+    token = current.set(Request(saving_hooks(), findings))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def wants_closed_form() -> bool:
+    request = current.get()
+    # A checkpoint inside the request will run its forward pass again outside it.
+    return (
+        request is not None and torch.is_grad_enabled() and request.saving_hooks == saving_hooks()
+    )
+
+
+def listener() -> list[tuple[nn.Module, Finding]] | None:
+    request = current.get()
+    return request and request.findings
+
+
+def layer_parts(dimensions: int, g: Any, bias: Any, slope: float | None, gain: float = 1) -> str:
+    parts = {
+        "weight norm": g is not None,
+        {2: "linear", 3: "conv1d", 4: "conv2d"}[dimensions]: True,
+        "bias": bias is not None,
+        f"LeakyReLU({slope})" if slope else "ReLU": slope is not None,
+        "gain": gain != 1,
+    }
+    return " + ".join(part for part, present in parts.items() if present)

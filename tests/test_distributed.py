@@ -1,0 +1,22 @@
+"""DistributedDataParallel, on two gloo processes over loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(tmp_path):
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.support.ranks", str(rank), tmp_path],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

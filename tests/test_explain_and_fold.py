@@ -1,0 +1,173 @@
+"""`explain`, `fold`, and copying, pickling and loading accelerated models."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.optim.swa_utils import AveragedModel
+
+import dudley_fast as df
+from bench.families import FAMILIES
+
+from .support import cases, critics, plain
+from .support.critics import Around, images, pair
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+
+
+class Mixed(nn.Module):
+    """One layer under each kind of normalisation."""
+
+    def __init__(self):
+        super().__init__()
+        norms = (
+            nn.utils.weight_norm,
+            parametrizations.weight_norm,
+            nn.utils.spectral_norm,
+            parametrizations.spectral_norm,
+        )
+        self.convs = nn.ModuleList(norm(nn.Conv2d(3, 3, 3, padding=1)) for norm in norms)
+        self.ours = df.WNConv2d(3, 2, 3, 2, 1, padding_mode="reflect", negative_slope=0.2)
+        self.head = df.WNLinear(32, 1)
+
+    def forward(self, x):
+        for conv in self.convs:
+            x = x + conv(x).relu()
+        return self.head(self.ours(x).view(x.shape[0], -1))
+
+
+@pytest.fixture
+def model():
+    model = df.accelerate(cases.shaken(Mixed()))
+    model(torch.randn(2, 3, 8, 8))  # which leaves computed weights on the hook-based layers
+    return model.eval()
+
+
+def test_explain_names_each_layer_and_changes_nothing(model):
+    before = copy.deepcopy(model.train().state_dict()), torch.get_rng_state()
+    explanation = df.explain(model, torch.ones(2, 3, 8, 8))
+    assert [tuple(layer) for layer in explanation.layers] == [
+        ("convs.0", "weight norm + conv2d + bias + ReLU", None),
+        ("convs.1", "weight norm + conv2d + bias + ReLU", None),
+        ("convs.2", "conv2d + bias + ReLU", None),
+        ("convs.3", "conv2d + bias + ReLU", None),
+        ("ours", "weight norm + conv2d + bias + LeakyReLU(0.2)", None),
+        ("head", "weight norm + linear + bias", None),
+    ]
+    assert str(explanation).count("fused, on aten") == 6
+    assert "R1 takes the closed form" in str(explanation)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: df.accelerate(FAMILIES["DCGAN"][0](16)), "batch_norm in main.3 couples the"),
+        (lambda: df.accelerate(Around(lambda m, x: x.tanh())), "tanh is not known to be piecewise"),
+        (lambda: df.accelerate(nn.Sequential(nn.Conv2d(3, 1, 3))), "a map of logits"),
+        (lambda: df.accelerate(Around(lambda m, x: x if x.sum() > 0 else -x)), "not be captured"),
+        (lambda: Around(lambda m, x: x), "is not accelerated"),
+    ],
+)
+def test_explain_says_why_the_general_path_is_taken(build, words):
+    explanation = df.explain(build(), torch.randn(2, 3, 64, 64))
+    assert not explanation.closed_form
+    assert words in str(explanation).splitlines()[-1]
+
+
+def test_explain_says_why_a_layer_is_not_fused():
+    model = df.accelerate(Around(lambda m, x: m.up(x), up=nn.ConvTranspose2d(4, 4, 2)))
+    assert ("up", "conv_transpose2d", "there is no fused kernel for it") in df.explain(
+        model, torch.randn(2, 3, 8, 8)
+    ).layers
+
+
+def test_explain_on_the_papers_networks():
+    explanation = df.explain(df.models.dudley_critic(32), torch.randn(2, 3, 32, 32))
+    assert explanation.closed_form
+    assert [layer.name for layer in explanation.layers] == ["0", "1", "2", "3", "5", "7"]
+    layers = df.explain(df.models.dudley_generator(32), torch.randn(2, 100)).layers
+    assert [layer.why_not_fused for layer in layers] == [None] * 4
+
+
+def test_fold_is_plain_independent_and_leaves_the_model_whole(model):
+    x = torch.randn(3, 3, 8, 8)
+    expected, folded = model(x), df.fold(model)
+    torch.testing.assert_close(folded(x), expected)
+    assert type(folded) is Mixed
+    assert {type(m).__module__.split(".")[0] for m in list(folded.modules())[1:]} == {"torch"}
+    assert {key.rpartition(".")[2] for key in folded.state_dict()} == {"weight", "bias"}
+    assert b"dudley_fast" not in pickle.dumps(folded)
+    for parameter in folded.parameters():
+        parameter.data.zero_()
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("name", ["mixed", "paper"])
+def test_a_folded_model_exports_and_matches_in_onnx_runtime(name, model):
+    model = model if name == "mixed" else cases.tiny_critic().eval()
+    x, other = torch.randn(2, 3, 8, 8), torch.randn(5, 3, 8, 8)
+    program = torch.export.export(df.fold(model), (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    torch.testing.assert_close(program.module()(other), model(other))
+    proto = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    (scores,) = session.run(None, {session.get_inputs()[0].name: other.numpy()})
+    np.testing.assert_allclose(scores, model(other).detach(), rtol=1e-4, atol=1e-5)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        saved_and_loaded,
+        lambda model: AveragedModel(model).module,
+        lambda model: saved_and_loaded(saved_and_loaded(copy.deepcopy(model))),
+    ],
+    ids=["deepcopy", "pickle", "AveragedModel", "a copy's copies"],
+)
+def test_copies_are_accelerated_and_independent(duplicate, model):
+    x, twin = torch.randn(2, 3, 8, 8), duplicate(model)
+    expected = model(x)
+    assert torch.equal(twin(x), expected)
+    assert "Slopes" in cases.graph_nodes(df.scores_and_r1(twin, x)[1])
+    for parameter in twin.parameters():
+        parameter.data.mul_(2)
+    assert torch.equal(model(x), expected)
+    assert not torch.equal(twin(x), expected)
+
+
+def test_an_averaged_model_follows_its_updates():
+    fast, twin = pair(Around(critics.STEPS[1][0]))
+    averages, x = [AveragedModel(fast), AveragedModel(twin)], images()
+    for _ in range(3):
+        for model, average in zip((fast, twin), averages, strict=True):
+            for parameter in model.parameters():
+                parameter.data.add_(0.1)
+            average.update_parameters(model)
+        plain.assert_close(*([average(x)] for average in averages))
+
+
+def test_keys_of_both_weight_norms_load_strictly_and_can_be_written(model):
+    def stack(*norms):
+        return nn.Sequential(*(norm(nn.Conv1d(2, 2, 3)) for norm in norms))
+
+    old, new = nn.utils.weight_norm, parametrizations.weight_norm
+    x, source = torch.randn(1, 2, 9), df.accelerate(stack(old, new, nn.utils.spectral_norm)).eval()
+    for style, norm in (("weight_g", old), ("parametrizations", new)):
+        state = df.rename_weight_norm_keys(source.state_dict(), to=style)
+        stock = stack(norm, norm, nn.utils.spectral_norm).eval()
+        assert set(state) == set(stock.state_dict())
+        for target in (stock, df.accelerate(stack(new, old, nn.utils.spectral_norm)).eval()):
+            target.load_state_dict(state)
+            torch.testing.assert_close(target(x), source(x))
