@@ -1,6 +1,6 @@
-"""Builds the CUDA extension where nvcc works. The library runs without it.
+"""Builds the CPU extension, and the CUDA one where nvcc works. The library runs without either.
 
-DUDLEY_FAST_CUDA=1 makes a failed build an error, and DUDLEY_FAST_CUDA=0 skips the build.
+DUDLEY_FAST_CPU and DUDLEY_FAST_CUDA: 1 makes a failed build an error, and 0 skips the build.
 """
 
 import os
@@ -30,6 +30,7 @@ class BuildWithCMake(build_ext):
             import pybind11
 
             settings = {
+                "DUDLEY_MODULE": ext.name.rpartition(".")[2],
                 "CMAKE_BUILD_TYPE": "Release",
                 "CMAKE_CUDA_COMPILER": find_nvcc() or "nvcc",
                 "CMAKE_LIBRARY_OUTPUT_DIRECTORY": destination,
@@ -37,17 +38,23 @@ class BuildWithCMake(build_ext):
                 "pybind11_DIR": pybind11.get_cmake_dir(),
             }
             options = [f"-D{name}={value}" for name, value in settings.items()]
+            configure = "cmake", "--no-warn-unused-cli", "-GNinja", "-S", ROOT
             # A fresh folder: CMake's cache would point into pip's last, deleted, build environment.
             with tempfile.TemporaryDirectory() as folder:
-                subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", folder, *options], check=True)
+                subprocess.run([*configure, "-B", folder, *options], check=True)
                 subprocess.run(["cmake", "--build", folder], check=True)
         except (ImportError, OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(f"the CUDA extension did not build: {error}") from error
+            raise CompileError(f"{ext.name} did not build: {error}") from error
 
 
-choice = os.environ.get("DUDLEY_FAST_CUDA")
-wanted = choice == "1" or (choice != "0" and find_nvcc() is not None)
+def extension(name: str, variable: str, possible: bool) -> list[Extension]:
+    choice = os.environ.get(variable)
+    wanted = choice == "1" or (choice != "0" and possible)
+    return [Extension(f"dudley_fast.{name}", [], optional=choice != "1")] if wanted else []
+
+
 setup(
-    ext_modules=[Extension("dudley_fast._C", [], optional=choice != "1")] if wanted else [],
+    ext_modules=extension("_cpu", "DUDLEY_FAST_CPU", True)
+    + extension("_C", "DUDLEY_FAST_CUDA", find_nvcc() is not None),
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -11,6 +11,7 @@ import dudley_fast as df
 from dudley_fast.train import Trainer
 
 from .variants import (
+    OURS,
     Case,
     Setting,
     Work,
@@ -89,6 +90,7 @@ def head(setting: Setting, batch: int = 64) -> Case:
         lambda: build(lambda *inputs: df.functional.critic_loss(*inputs).loss),
         lambda _, wrap: build(lambda *inputs: stock_head(*inputs, 1.0)[0]),
         full=False,
+        with_aten=False,
     )
 
 
@@ -121,6 +123,29 @@ def critic_step(
     name = f"critic step, {size} x {size}, {'with' if with_r1 else 'no'} R1"
     # Compiling takes a CPU most of a minute, and the step without R1 is only there for scale.
     return line_up(name, batch, setting, ours, theirs, full=with_r1 or real.is_cuda)
+
+
+def scaling(setting: Setting, batch: int = 64) -> Case:
+    """Our critic step with R1 on one thread, and at ten times the batch."""
+    small, large = (critic_step(setting, True, batch=n).variants for n in (batch, 10 * batch))
+
+    def on_one_thread() -> Work:
+        work, threads = small[OURS](), torch.get_num_threads()
+
+        def run() -> Sequence[Tensor]:
+            torch.set_num_threads(1)
+            try:
+                return work()
+            finally:
+                torch.set_num_threads(threads)
+
+        return run
+
+    others = {f"{OURS}, one thread": on_one_thread, f"{OURS}, 10 x the batch": large[OURS]}
+    variants = {"eager": small["eager"], OURS: small[OURS], **others}
+    return Case(
+        "Scaling of the critic step with R1", batch, variants, 12, list(others)[1:], "scaling"
+    )
 
 
 def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:

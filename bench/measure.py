@@ -159,7 +159,7 @@ class Race:
             "eager_flop": counter.total,
             "matmul_rate": matmul_rate(self.setting),
             "variants": variants,
-            "inexact": list(self.case.inexact),
+            "apart": self.case.apart,
             "failures": self.failures,
         }
 

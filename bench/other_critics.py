@@ -129,4 +129,4 @@ def r1_methods(setting: Setting, toy: bool) -> Case:
         OURS: lambda: step(df.scores_and_r1, model=df.accelerate(copied(critic))),
     }
     inexact, steps = (lazy_name, difference_name), {lazy_name: LAZY_INTERVAL}
-    return Case("Ways to take R1", len(real), variants, 6, inexact, steps)
+    return Case("Ways to take R1", len(real), variants, 6, inexact, "approximations", steps)

@@ -15,7 +15,7 @@ from .variants import OURS
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    records = [record for record in results["benchmarks"] if not record["inexact"]]
+    records = [record for record in results["benchmarks"] if not record["apart"]]
     figure = Figure(figsize=(8, 1.2 + 0.45 * len(records)), layout="constrained")
     axes = figure.subplots()
     ours = [

@@ -57,7 +57,11 @@ def phases(scratch: Path, rehearsal: bool, data: Path | None) -> list[Phase]:
         # Without PyTorch's memory pool, every tensor's end is the end of an allocation.
         return Part(tool, (*prefix, *small_step), (("PYTORCH_NO_CUDA_MEMORY_CACHING", 1),))
 
-    building = ("DUDLEY_FAST_CUDA", 1), ("CUDAARCHS", 90 if rehearsal else "native")
+    building = (
+        ("DUDLEY_FAST_CUDA", 1),
+        ("DUDLEY_FAST_CPU", 0),
+        ("CUDAARCHS", 90 if rehearsal else "native"),
+    )
     parity = [f"tests/test_{name}.py" for name in PARITY_FILES.split()]
     training = "train", *([data] if data else []), "--steps", 2 if rehearsal else 1000
     checks = [

@@ -24,23 +24,17 @@ def markdown(rows: Sequence[Sequence[str]], text_columns: int) -> str:
 
 
 def best_peer_seconds(record: dict[str, Any]) -> float:
-    peers = (name for name in record["variants"] if OURS not in name)
-    return min(
-        record["variants"][name]["seconds"] for name in peers if name not in record["inexact"]
-    )
+    return min(each["seconds"] for name, each in record["variants"].items() if OURS not in name)
 
 
-def approximations_table(record: dict[str, Any]) -> str:
-    rows = [[f"{record['case']}, {record['precision']}", "ms a step", "peak MB", "gradient error"]]
-    rows += [
-        [
-            name,
-            f"{each['seconds'] * 1e3:.1f}",
-            f"{each['peak_bytes'] / 1e6:.1f}",
-            f"{each['error']:.1e}",
-        ]
-        for name, each in record["variants"].items()
-    ]
+def table_apart(record: dict[str, Any]) -> str:
+    scaling, ours = record["apart"] == "scaling", record["variants"][OURS]
+    extra = ["x our time", "x our memory"] if scaling else ["gradient error"]
+    rows = [[f"{record['case']}, {record['precision']}", "ms a step", "peak MB", *extra]]
+    for name, each in record["variants"].items():
+        ratios = [f"{each[key] / ours[key]:.2f}" for key in ("seconds", "peak_bytes")]
+        figures = f"{each['seconds'] * 1e3:.1f}", f"{each['peak_bytes'] / 1e6:.1f}"
+        rows.append([name, *figures, *(ratios if scaling else [f"{each['error']:.1e}"])])
     return markdown(rows, text_columns=1)
 
 
@@ -48,8 +42,8 @@ def results_table(results: dict[str, Any]) -> str:
     rows = [["Work", "Variant", "ms", "images/s", "x eager", "x best", "peak MB", "matmul"]]
     notes = []
     for record in results["benchmarks"]:
-        if record["inexact"]:
-            notes += [approximations_table(record), ""]
+        if record["apart"]:
+            notes += [table_apart(record), ""]
             continue
         title = f"{record['case']}, {record['precision']}"
         eager, best = record["variants"]["eager"]["seconds"], best_peer_seconds(record)

@@ -29,6 +29,12 @@ def test_exact_lazy_and_finite_difference_r1(run, setting, sizes):
     run(other_critics.r1_methods(setting, toy=bool(sizes)))
 
 
+def test_threads_and_batch_size(run, setting, sizes):
+    if setting.device.type != "cpu":
+        pytest.skip("for the CPU kernels")
+    run(cases.scaling(setting, **sizes))
+
+
 def test_head(run, setting, sizes):
     run(cases.head(setting, **sizes))
 

@@ -22,7 +22,8 @@ class Case:
     # Each builds a function whose first call returns values that must match eager's.
     variants: dict[str, Callable[[], Work]] = field(default_factory=dict)
     seconds: float = 15  # for all rounds together
-    inexact: Sequence[str] = ()  # variants that approximate eager's result
+    inexact: Sequence[str] = ()  # variants that do not give eager's result
+    apart: str = ""  # a table of its own: "scaling" or "approximations"
     steps: dict[str, int] = field(default_factory=dict)  # where one call holds several
 
 
@@ -125,6 +126,7 @@ def line_up(
     ours: Callable[[], Work],
     theirs: Callable[[Callable[[Any], Any], Callable[..., Any]], Work],
     full: bool = True,
+    with_aten: bool = True,
 ) -> Case:
     """`theirs(arrange, wrap)` builds PyTorch's version. Short of `full`, only eager ones run."""
     on_gpu = setting.device.type == "cuda"
@@ -143,6 +145,8 @@ def line_up(
         if on_gpu:
             variants["torch.compile, graph"] = lambda: in_graph(tuned(compiled), setting.device)
     variants[OURS] = lambda: with_cudnn_benchmark(ours())
+    if with_aten and not on_gpu:
+        variants[f"{OURS}, aten only"] = lambda: on_backend("aten", ours())
     if full and on_gpu:
         variants[f"{OURS}, graph"] = lambda: in_graph(with_cudnn_benchmark(ours()), setting.device)
         variants[f"{OURS}, Triton only, graph"] = lambda: in_graph(

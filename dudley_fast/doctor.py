@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import DudleyLoss, WNConv2d, __version__, reference, use_backend
 from .backends.choice import NAMES, why_not
+from .backends.cpu import load_cpu_extension
 from .convert.runs import whole_critic
 from .specs import Objective
 
@@ -65,7 +66,8 @@ def examine(backend: str, device: torch.device) -> tuple[bool, str]:
     if reason := why_not(backend, device, torch.float32):
         return True, f"unavailable: {reason}"
     try:
-        errors = {dtype: gradient_error(backend, device, dtype) for dtype in ERROR_LIMITS}
+        dtypes = [dtype for dtype in ERROR_LIMITS if not why_not(backend, device, dtype)]
+        errors = {dtype: gradient_error(backend, device, dtype) for dtype in dtypes}
     except Exception as error:  # whatever went wrong is the finding
         return False, f"FAILED: {error!r}"
     healthy = all(error < ERROR_LIMITS[dtype] for dtype, error in errors.items())
@@ -73,9 +75,16 @@ def examine(backend: str, device: torch.device) -> tuple[bool, str]:
     return healthy, f"{'works' if healthy else 'WRONG'}: gradient error {figures}"
 
 
+def cpu_description() -> str:
+    threads = f"{torch.get_num_threads()} threads"
+    if why_not("native", torch.device("cpu"), torch.float32):
+        return threads
+    return f"{threads}, {next(iter(load_cpu_extension().builds()))} kernels"
+
+
 def doctor() -> bool:
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
-    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
+    devices = {torch.device("cpu"): cpu_description()}
     for index in range(torch.cuda.device_count()):
         devices[torch.device("cuda", index)] = torch.cuda.get_device_name(index)
     healthy = True

@@ -31,6 +31,7 @@ class Filters(NamedTuple):
 
     weight: Tensor  # (out, in / groups, height, width), channels-last
     transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
+    scale: Tensor | None = None  # for the CPU kernels, whose planar `weight` still needs it
 
 
 class PartialGrads(NamedTuple):
@@ -38,6 +39,7 @@ class PartialGrads(NamedTuple):
 
     weight: Tensor  # (splits, *the weight's shape); the kernels need each split channels-last
     bias: Tensor | None = None  # (splits, out)
+    disposable: bool = False  # from the CPU kernels: planar, and free to be overwritten
 
 
 class Epilogue(NamedTuple):

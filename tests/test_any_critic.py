@@ -150,8 +150,9 @@ def test_a_residual_critic_takes_four_passes(monkeypatch):
     fast, _ = pair(Around(lambda m, x: F.avg_pool2d(m.conv(F.relu(x - 0.1)) + x, 2)))
     passes = []
     for name in ("conv", "input_grad", "weight_grad"):
+        work = getattr(AtenBackend, name)
 
-        def counted(self, a, b, geometry, *rest, name=name, work=getattr(AtenBackend, name)):
+        def counted(self, a, b, geometry, *rest, name=name, work=work):
             passes.extend([name] * (geometry.in_channels == geometry.out_channels))
             return work(self, a, b, geometry, *rest)
 

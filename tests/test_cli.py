@@ -128,7 +128,7 @@ def test_doctor_explains_each_back_end_and_notices_a_wrong_one(capsys, monkeypat
     report = capsys.readouterr().out
     assert f"torch {torch.__version__}" in report
     assert "aten    works" in report
-    assert "native  unavailable: its kernels need an NVIDIA GPU" in report
+    assert "native  works" in report
     monkeypatch.setattr("dudley_fast.doctor.NAMES", ["aten"])
     monkeypatch.setattr(AtenBackend, "tangent_seed", lambda self, x, *rest: x)
     assert cli("doctor") == 1

@@ -99,7 +99,15 @@ def test_the_cuda_kernels_compile_without_spills(tmp_path):
     known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
     wanted = [number for number in (80, 86, 89, 90, 100, 120) if f"sm_{number}" in known]
     targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in wanted]
-    command = ["nvcc", "-std=c++17", "-O3", "-Xptxas=-v", *targets, "-c", ROOT / "csrc/launch.cu"]
+    command = [
+        "nvcc",
+        "-std=c++17",
+        "-O3",
+        "-Xptxas=-v",
+        *targets,
+        "-c",
+        ROOT / "csrc/cuda/launch.cu",
+    ]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert usage == [("0", "0")] * 2 * len(wanted)

@@ -76,7 +76,7 @@ def test_a_mistake_is_named(message, mistake):
     ("backend", "dtype", "reason"),
     [
         ("triton", torch.float64, "not dtype torch.float64"),
-        ("native", torch.float32, "device is cpu"),
+        ("native", torch.bfloat16, "CPU kernels take float32"),
     ],
 )
 def test_a_forced_back_end_raises_where_it_cannot_serve(backend, dtype, reason):

@@ -52,7 +52,7 @@ def model():
 def test_explain_names_each_layer_and_changes_nothing(model):
     before = copy.deepcopy(model.train().state_dict()), torch.get_rng_state()
     explanation = df.explain(model, torch.ones(2, 3, 8, 8))
-    assert [tuple(layer) for layer in explanation.layers] == [
+    assert [layer[:3] for layer in explanation.layers] == [
         ("convs.0", "weight norm + conv2d + bias + ReLU", None),
         ("convs.1", "weight norm + conv2d + bias + ReLU", None),
         ("convs.2", "conv2d + bias + ReLU", None),
@@ -60,7 +60,8 @@ def test_explain_names_each_layer_and_changes_nothing(model):
         ("ours", "weight norm + conv2d + bias + LeakyReLU(0.2)", None),
         ("head", "weight norm + linear + bias", None),
     ]
-    assert str(explanation).count("fused, on aten") == 6
+    assert str(explanation).splitlines()[0].endswith("ReLU            fused, on native")
+    assert [layer.backend for layer in explanation.layers] == ["native"] * 5 + ["aten"]
     assert "R1 takes the closed form" in str(explanation)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
 
@@ -83,7 +84,7 @@ def test_explain_says_why_the_general_path_is_taken(build, words):
 
 def test_explain_says_why_a_layer_is_not_fused():
     model = df.accelerate(Around(lambda m, x: m.up(x), up=nn.ConvTranspose2d(4, 4, 2)))
-    assert ("up", "conv_transpose2d", "there is no fused kernel for it") in df.explain(
+    assert ("up", "conv_transpose2d", "there is no fused kernel for it", None) in df.explain(
         model, torch.randn(2, 3, 8, 8)
     ).layers
 

@@ -43,17 +43,19 @@ def install_and_train(requirement, tmp_path, **environment):
     )
     assert "Parzen score" in printed
     assert (tmp_path / "runs/shapes/samples-000002.png").exists()
-    return list(site.glob("dudley_fast/_C*.so"))
+    return sorted(site.glob("dudley_fast/*.so"))
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
     run(sys.executable, "-m", "build", cwd=source, CUDAARCHS="90")
     (wheel,) = source.glob("dist/*.whl")
     extensions = install_and_train(wheel, tmp_path)
-    if shutil.which("nvcc"):
-        (library,) = extensions
+    names = [library.name.partition(".")[0] for library in extensions]
+    assert names == (["_C", "_cpu"] if shutil.which("nvcc") else ["_cpu"])
+    for library in extensions:
         linked = run("ldd", library, cwd=tmp_path)
         assert not any(name in linked for name in ("libtorch", "libc10", "libcuda"))
+    if shutil.which("nvcc"):
         assert run(sys.executable, "-c", "import _C; print(_C.probe(0))", cwd=library.parent)
 
 

@@ -52,11 +52,13 @@ def step_errors(trials, dtype, device, yardstick_dtype, width, batch, autocast=F
         ]
 
 
+@df.use_backend("aten")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_layer_on_aten(dtype):
     plain.assert_within_twice(*zip(*layer_errors(30, dtype, "cpu", dtype), strict=True))
 
 
+@df.use_backend("aten")
 @pytest.mark.parametrize(
     ("dtype", "autocast"),
     [(torch.float32, False)]

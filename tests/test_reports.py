@@ -36,7 +36,7 @@ def test_the_whole_flow_rehearsed(tmp_path):
     assert list(copy.glob("dudley_fast/_C*.so"))
     assert (len(results["parts"]), len(results["benchmarks"]), len(results["profile"])) == (
         9,
-        18,
+        28,
         2,
     )
     assert (results["environment"]["commit"], results["training"]["steps"]) == ("abc", 2)

@@ -43,6 +43,18 @@ def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:
     return guarded
 
 
+def backward_pass(step: Callable[..., Returned]) -> Callable[..., Returned]:
+    """`without_autocast`, on gradients that are in memory: autograd's own zeros have no address."""
+    guarded = without_autocast(step)
+
+    @wraps(step)
+    def with_stored_grads(ctx: Any, *grads: Tensor | None) -> Returned:
+        stored = (g.clone() if g is not None and g._is_zerotensor() else g for g in grads)
+        return guarded(ctx, *stored)
+
+    return with_stored_grads
+
+
 def differentiate_again(
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor | None],

@@ -9,7 +9,7 @@ from torch.autograd import Function
 from .. import reference
 from ..backends import backend_for
 from ..specs import Bound, CriticTerms, Objective
-from .engine import Grads, differentiate_again, wanted_grads
+from .engine import Grads, backward_pass, differentiate_again, wanted_grads
 
 
 def critic_head(
@@ -47,6 +47,7 @@ class CriticHead(Function):
         return tuple(terms)
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
         *inputs, kept = ctx.saved_tensors
         if torch.is_grad_enabled():
@@ -72,6 +73,7 @@ class GeneratorHead(Function):
         return loss
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, d_loss: Tensor) -> Grads:
         (fake,) = ctx.saved_tensors
         if not torch.is_grad_enabled():

@@ -22,7 +22,7 @@ from .. import reference
 from ..layout import channels_last
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, differentiate_again, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
 from .schedule import (
     Plan,
     Stage,
@@ -84,6 +84,7 @@ class Linearised(Function):
         return scores.clone()
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, d_scores: Tensor | None) -> Grads:
         if d_scores is None:
             return None, None, None, None
@@ -110,6 +111,7 @@ class OpenStack(Function):
         return y
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, dy: Tensor | None) -> Grads:
         stages, ctx.stages = ctx.stages, None
         if stages is None or dy is None:
@@ -141,7 +143,7 @@ class Slopes(Function):
         return dx, dy.new_zeros(len(dy), dtype=unit_dtype)
 
     @staticmethod
-    @without_autocast
+    @backward_pass
     def backward(ctx: Any, u: Tensor, c: Tensor) -> Grads:
         plan: Plan = ctx.plan
         dy, *tensors = ctx.saved_tensors
@@ -190,6 +192,7 @@ class Rectify(Function):
         return y
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, dy: Tensor | None) -> Grads:
         signs, ctx.signs = ctx.signs, None
         if signs is None or dy is None:

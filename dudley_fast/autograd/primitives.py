@@ -15,7 +15,7 @@ from ..backends import Backend
 from ..geometry import Geometry, Size
 from ..layout import CHANNELS_LAST, channels_last
 from ..specs import Epilogue, Filters, Layer, PartialGrads
-from .engine import Grads, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, wanted_grads, without_autocast
 
 
 class Site(NamedTuple):
@@ -66,6 +66,7 @@ class Conv(Function):
         return site.backend.conv(x, filters, site.geometry, Epilogue()).values
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
         x, weight, *filters = ctx.saved_tensors
         want_x, want_weight = wanted_grads(ctx, (x, weight))
@@ -86,6 +87,7 @@ class InputGrad(Function):
         return site.backend.input_grad(dy, filters, site.geometry, site.input_size, epilogue).values
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, u: Tensor) -> Grads:
         dy, weight, *filters = ctx.saved_tensors
         want_dy, want_weight = wanted_grads(ctx, (dy, weight))
@@ -102,6 +104,7 @@ class WeightGrad(Function):
         return summed_weight_grad(x, dy, site.backend, site.geometry)
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, weight: Tensor) -> Grads:
         x, dy = ctx.saved_tensors
         want_x, want_dy = wanted_grads(ctx, (x, dy))
@@ -125,6 +128,7 @@ class Gate(Function):
         return backend.gate(values, mask, slope)
 
     @staticmethod
+    @backward_pass
     def backward(ctx: Any, grad: Tensor) -> Grads:
         mask, *biases = ctx.saved_tensors
         d_values = None
@@ -151,7 +155,7 @@ class PreparedWeight(Function):
         return filters.weight.detach()
 
     @staticmethod
-    @without_autocast
+    @backward_pass
     def backward(ctx: Any, d_weight: Tensor) -> Grads:
         v, g = ctx.saved_tensors
         if torch.is_grad_enabled():

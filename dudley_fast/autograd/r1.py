@@ -20,7 +20,7 @@ from .. import reference
 from ..backends import Backend
 from ..layout import image_size, is_channels_last, memory_format
 from ..specs import Epilogue, Layer, PartialGrads
-from .engine import Grads, differentiate_again, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
 from .schedule import (
     Plan,
     Stage,
@@ -65,7 +65,7 @@ class ScoresAndR1(Function):
         return scores, backend.squared_norms(g)
 
     @staticmethod
-    @without_autocast
+    @backward_pass
     def backward(ctx: Any, d_scores: Tensor | None, d_r1: Tensor | None) -> Grads:
         plan: Plan = ctx.plan
         x, g, *tensors = ctx.saved_tensors

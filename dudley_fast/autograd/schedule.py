@@ -54,9 +54,9 @@ def stage_tensors(stages: Sequence[Stage]) -> list[Tensor | None]:
 def restored_stages(plan: Plan, size: Size, tensors: Sequence[Tensor]) -> list[Stage]:
     stages = []
     for k, (geometry, slope) in enumerate(plan.shapes):
-        v, g, bias, weight, transposed, mask, kept = tensors[7 * k : 7 * k + 7]
+        v, g, bias, weight, transposed, scale, mask, kept = tensors[8 * k : 8 * k + 8]
         layer = Layer(geometry, slope, v, g, bias)
-        stages.append(Stage(layer, Filters(weight, transposed), size, mask, kept))
+        stages.append(Stage(layer, Filters(weight, transposed, scale), size, mask, kept))
         size = geometry.output_size(size)
     return stages
 

@@ -11,7 +11,7 @@ from ..backends import Backend, backend_for
 from ..layout import image_size, looks_planar
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, wanted_grads, without_autocast
 from .primitives import Gate, PreparedWeight, Site
 from .schedule import (
     Plan,
@@ -53,7 +53,7 @@ class Stack(Function):
         return y
 
     @staticmethod
-    @without_autocast
+    @backward_pass
     def backward(ctx: Any, dy: Tensor | None) -> Grads:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)

@@ -14,7 +14,7 @@ from .. import reference
 from ..backends import Backend, backend_for
 from ..layout import looks_planar
 from ..specs import Epilogue, Filters, Upsampler
-from .engine import Grads, differentiate_again, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
 from .schedule import projected
 
 
@@ -69,11 +69,11 @@ class Upsampling(Function):
         return y
 
     @staticmethod
-    @without_autocast
+    @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
         backend: Backend = ctx.backend
         count, saved = len(ctx.blocks), ctx.saved_tensors
-        inputs, rest = saved[: -6 * count], saved[-6 * count :]
+        inputs, rest = saved[: -7 * count], saved[-7 * count :]
         wanted = wanted_grads(ctx, inputs)
         if torch.is_grad_enabled():
 
@@ -83,17 +83,16 @@ class Upsampling(Function):
             return None, None, None, None, *differentiate_again(plain, inputs, wanted, [dy])
 
         blocks = with_parameters(ctx.blocks, inputs[1:])
-        kept = [rest[6 * k : 6 * k + 6] for k in range(count)]
+        kept = [rest[7 * k : 7 * k + 7] for k in range(count)]
         partials, dx = {}, None
         d_affines: list[Tensor] = []
         dz = backend.arrange(dy)
         for k in reversed(range(count)):
-            source, weight, transposed = kept[k][:3]
-            geometry, filters = blocks[k].layer.geometry, Filters(weight, transposed)
+            source, geometry, filters = kept[k][0], blocks[k].layer.geometry, Filters(*kept[k][1:4])
             if wanted[1 + k]:
                 partials[k] = backend.weight_grad(dz, source, geometry, with_bias=False)
             if k > 0 and (norm := blocks[k - 1].norm):
-                z, mask, statistics = kept[k - 1][3:]
+                z, mask, statistics = kept[k - 1][4:]
                 gating = Epilogue(
                     slope=blocks[k - 1].layer.slope, mask=mask, moments=True, partner=z
                 )

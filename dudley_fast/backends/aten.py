@@ -67,6 +67,13 @@ def layer_grads(layer: Layer, partials: PartialGrads) -> LayerGrads:
     return LayerGrads(d_v.reshape(v.shape).to(v.dtype), d_g, d_bias)
 
 
+def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
+    sums = dy.sum((2, 3), dtype=torch.promote_types(dy.dtype, torch.float32))
+    if sample_scale is not None:
+        sums *= sample_scale[:, None]
+    return sums.sum(0, keepdim=True)
+
+
 class AtenBackend:
     runs_kernels = False
 
@@ -105,12 +112,7 @@ class AtenBackend:
         sample_scale: Tensor | None = None,
     ) -> PartialGrads:
         weight = torch_convs.weight_grad(x, dy, geometry)[None]
-        if not with_bias:
-            return PartialGrads(weight)
-        sums = dy.sum((2, 3), dtype=torch.promote_types(dy.dtype, torch.float32))
-        if sample_scale is not None:
-            sums *= sample_scale[:, None]
-        return PartialGrads(weight, sums.sum(0, keepdim=True))
+        return PartialGrads(weight, bias_grad(dy, sample_scale) if with_bias else None)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         return gate_into(torch.empty_like(dy, memory_format=torch.channels_last), dy, mask, slope)

@@ -11,7 +11,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from ..geometry import Geometry
 from .aten import AtenBackend
+from .cpu import CpuBackend, load_cpu_extension, wins
 from .interface import Backend
 from .native import NativeWeightNorm, load_extension
 
@@ -69,7 +71,7 @@ def why_not_triton(device: torch.device) -> str | None:
 @cache
 def why_not_native(device: torch.device) -> str | None:
     if device.type != "cuda":
-        return f"its kernels need an NVIDIA GPU, and the device is {device}"
+        return f"its kernels need a CPU or an NVIDIA GPU, and the device is {device}"
     try:
         extension = load_extension()
     except ImportError as error:
@@ -80,10 +82,31 @@ def why_not_native(device: torch.device) -> str | None:
     return why_not_triton(device)
 
 
+def why_not_cpu(dtype: torch.dtype) -> str | None:
+    if dtype != torch.float32:
+        return f"its CPU kernels take float32, not dtype {dtype}"
+    try:
+        load_cpu_extension()
+    except ImportError as error:
+        return f"the CPU extension was not built, which needs a C++ compiler ({error})"
+    return None
+
+
+def cpu_backend(forced: bool) -> Backend:
+    extension = load_cpu_extension()
+    widest = next(iter(extension.builds()))
+    if forced:
+        return CpuBackend(extension, widest, lambda geometry: True)
+    competitive = widest != "portable" and extension.has_threads
+    return CpuBackend(extension, widest, wins) if competitive else AtenBackend()
+
+
 def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the named back end cannot serve such tensors, or None if it can."""
     if name in ("auto", "aten"):
         return None
+    if name == "native" and device.type == "cpu":
+        return why_not_cpu(dtype)
     if dtype not in KERNEL_DTYPES:
         return f"its kernels take float32, bfloat16 and float16, not dtype {dtype}"
     return why_not_triton(device) if name == "triton" else why_not_native(device)
@@ -93,6 +116,8 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     if reason := why_not(name, device, dtype):
         raise RuntimeError(f'the "{name}" back end was forced, but {reason}')
+    if device.type == "cpu" and name in ("auto", "native") and not why_not_cpu(dtype):
+        return cpu_backend(forced=name == "native")
     if name == "aten" or (
         name == "auto" and (device.type != "cuda" or why_not("triton", device, dtype))
     ):
@@ -113,13 +138,22 @@ def chosen_name() -> str:
 
 
 def backend_for(x: Tensor) -> Backend:
-    return load_backend(chosen_name(), x.device, x.dtype)
+    name = chosen_name()
+    if name == "auto" and x.is_cpu and (torch._C._len_torch_dispatch_stack() or is_stand_in(x)):
+        name = "aten"  # tracers and counters cannot see into a kernel that takes addresses
+    return load_backend(name, x.device, x.dtype)
 
 
-def backend_name(device: torch.device, dtype: torch.dtype) -> str:
-    """For people to read."""
+def is_stand_in(x: Tensor) -> bool:
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def backend_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
+    """Where a layer's convs run, for people to read."""
     name = chosen_name()
     if name != "auto":
         return name
-    on_gpu = load_backend(name, device, dtype).runs_kernels
-    return "the faster of Triton and cuDNN" if on_gpu else "aten"
+    backend = load_backend(name, device, dtype)
+    if isinstance(backend, CpuBackend) and backend.serves(geometry):
+        return "native"
+    return "the faster of Triton and cuDNN" if backend.runs_kernels else "aten"

@@ -1,4 +1,4 @@
-"""Launches the CUDA kernels of csrc/, which prepare or project all layers at once."""
+"""Launches the CUDA kernels of csrc/cuda, which prepare or project all layers at once."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -47,7 +47,7 @@ class NativeWeightNorm:
             self.extension.PrepareJob(
                 self.describe(layer), address(weight), self.types[weight.dtype], address(transposed)
             )
-            for layer, (weight, transposed) in zip(layers, filters, strict=True)
+            for layer, (weight, transposed, _) in zip(layers, filters, strict=True)
         ]
         self.launch(self.extension.prepare_filters, jobs, layers[0].v)
 
@@ -59,6 +59,6 @@ class NativeWeightNorm:
                 *(self.describe(layer), address(weight), self.types[weight.dtype], len(weight)),
                 *(address(bias), 0 if bias is None else len(bias), *map(address, blanks)),
             )
-            for layer, (weight, bias), blanks in zip(layers, partials, grads, strict=True)
+            for layer, (weight, bias, _), blanks in zip(layers, partials, grads, strict=True)
         ]
         self.launch(self.extension.project_grads, jobs, layers[0].v)

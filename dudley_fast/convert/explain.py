@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks
-from ..backends import backend_name
 from ..dispatch import autocast_dtype
-from ..nn.layers import WNLayer
+from ..nn.layers import WNConv, WNLayer
+from ..specs import Layer
 from .accelerated import unwrapped
 from .copying import copied
+from .graph.calls import geometry_of
 from .recognise import is_accelerated
-from .request import Finding, LayerReport, input_gradient_to_follow, layer_parts
+from .request import Finding, LayerReport, fused_report, input_gradient_to_follow
 from .runs import whole_critic
 from .sequential import report_chain
 
@@ -21,14 +22,13 @@ NOT_ACCELERATED = "it is not accelerated: call `critic = accelerate(critic)`"
 
 class Explanation(NamedTuple):
     layers: list[LayerReport]
-    backend: str
     closed_form: bool
     reason: str
 
     def __str__(self) -> str:
         rows = [
-            (name or "(top)", work, f"not fused: {why}" if why else f"fused, on {self.backend}")
-            for name, work, why in self.layers
+            (name or "(top)", work, f"not fused: {why}" if why else f"fused, on {backend}")
+            for name, work, why, backend in self.layers
         ]
         names, works = (max((len(row[k]) for row in rows), default=0) for k in (0, 1))
         lines = [f"{name:<{names}}  {work:<{works}}  {state}" for name, work, state in rows]
@@ -71,18 +71,20 @@ def explain(critic: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanat
             closed_form, reason = True, where + finding.reason
     failures = [finding.reason for _, finding in findings if not finding.layers]
     why = failures[0] if failures else "it ran as it is" if findings else reason
-    layers += others(model, {layer.name for layer in layers}, why)
-    backend = backend_name(x.device, autocast_dtype(x) or x.dtype)
-    return Explanation(layers, backend, closed_form, reason)
+    layers += others(model, {layer.name for layer in layers}, why, autocast_dtype(x) or x.dtype)
+    return Explanation(layers, closed_form, reason)
 
 
-def others(model: nn.Module, reported: set[str], why: str) -> list[LayerReport]:
+def others(model: nn.Module, reported: set[str], why: str, dtype: torch.dtype) -> list[LayerReport]:
     """The layers that no fused run took."""
     reports = []
     for name, module in model.named_modules():
         if name not in reported and isinstance(module, WNLayer):
-            parts = module.weight_g, module.bias, module.negative_slope
-            reports.append(LayerReport(name, layer_parts(module.weight_v.ndim, *parts), None))
+            v, ones = module.weight_v, (1,) * (module.weight_v.ndim - 2)
+            groups = module.groups if isinstance(module, WNConv) else 1
+            shape = geometry_of(v, (ones, ones, ones, groups))  # all that the choice looks at
+            layer = Layer(shape, module.negative_slope, v, module.weight_g, module.bias)
+            reports.append(fused_report(name, layer, dtype))
         elif name not in reported and isinstance(module, nn.modules.conv._ConvNd | nn.Linear):
             reports.append(LayerReport(name, type(module).__name__, why))
     return reports

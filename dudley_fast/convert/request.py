@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..backends import backend_name
+from ..specs import Layer
+
 
 class LayerReport(NamedTuple):
     name: str
     work: str
     why_not_fused: str | None
+    backend: str | None = None  # if it is fused
 
 
 class Finding(NamedTuple):
@@ -59,12 +63,14 @@ def listener() -> list[tuple[nn.Module, Finding]] | None:
     return request and request.findings
 
 
-def layer_parts(dimensions: int, g: Any, bias: Any, slope: float | None, gain: float = 1) -> str:
+def fused_report(name: str, layer: Layer, dtype: torch.dtype, gain: float = 1) -> LayerReport:
+    geometry, slope, v, g, bias = layer
     parts = {
         "weight norm": g is not None,
-        {2: "linear", 3: "conv1d", 4: "conv2d"}[dimensions]: True,
+        {2: "linear", 3: "conv1d", 4: "conv2d"}[v.ndim]: True,
         "bias": bias is not None,
         f"LeakyReLU({slope})" if slope else "ReLU": slope is not None,
         "gain": gain != 1,
     }
-    return " + ".join(part for part, present in parts.items() if present)
+    work = " + ".join(part for part, present in parts.items() if present)
+    return LayerReport(name, work, None, backend_name(v.device, dtype, geometry))

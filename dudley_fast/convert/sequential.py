@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..autograd.linearised import linearised
 from ..autograd.upsampling import upsample
-from ..dispatch import checked_input, run_layers
+from ..dispatch import autocast_dtype, checked_input, run_layers
 from ..layout import looks_planar
+from ..specs import Layer
 from .recognise import INPUT_DIMENSIONS, leaves, original_class
-from .request import Finding, LayerReport, layer_parts, listener, wants_closed_form
+from .request import Finding, fused_report, listener, wants_closed_form
 from .runs import Run, gives_scores, longest_run
 from .upsampling import longest_trunk
 
@@ -37,16 +38,16 @@ def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
 
 
 def run_sequence(sequence: Any, x: Any) -> Any:
-    modules, reason = list(leaves(sequence)), "the Sequential is not one fused chain"
+    modules = list(leaves(sequence))
     while modules:
         run = longest_run(modules, x)
         if run is not None and not is_lone_plain_layer(run):
-            report(sequence, modules, run_parts(run), False, reason)
+            report(sequence, modules, run.layers, x)
             x, modules = execute(run, x), modules[run.length :]
         elif blocks := longest_trunk(modules, x):
-            parts = ["conv_transpose2d + BatchNorm + activation"] * (len(blocks) - 1)
-            report(sequence, modules, [*parts, "conv_transpose2d"], False, reason)
-            x = checked_input(x, [block.layer for block in blocks])
+            layers = [block.layer for block in blocks]
+            report(sequence, modules, layers, x)
+            x = checked_input(x, layers)
             x, modules = upsample(x, blocks, looks_planar(x)), modules[3 * len(blocks) - 2 :]
         else:
             x = modules.pop(0)(x)
@@ -69,32 +70,34 @@ def execute(run: Run, x: Tensor, unit: Tensor | None = None) -> Tensor:
     return reshaped(run_layers(x, run.layers, planar, unit=unit), run.output_shape)
 
 
-def run_parts(run: Run) -> list[str]:
-    return [layer_parts(v.ndim, g, bias, slope) for _, slope, v, g, bias in run.layers]
-
-
 def report_chain(sequence: Any, run: Run, x: Tensor) -> None:
     if listener() is not None:
         closed_form = gives_scores(run, x)
         reason = "the output is a map of logits, not one score a sample"
         if closed_form:
             reason = "it is a chain of piecewise linear layers with one score a sample"
-        report(sequence, list(leaves(sequence)), run_parts(run), closed_form, reason)
+        report(sequence, list(leaves(sequence)), run.layers, x, closed_form, reason)
 
 
 def report(
     sequence: Any,
     modules: Sequence[nn.Module],
-    parts: Sequence[str],
-    closed_form: bool,
-    reason: str,
+    layers: Sequence[Layer],
+    x: Tensor,
+    closed_form: bool = False,
+    reason: str = "the Sequential is not one fused chain",
 ) -> None:
-    """`parts` describes the first few layers among `modules`."""
-    if (heard := listener()) is not None:
-        names = {module: name for name, module in sequence.named_modules()}
-        kinds = (*INPUT_DIMENSIONS, nn.ConvTranspose2d)
-        layers = (module for module in modules if original_class(module) in kinds)
-        reports = [
-            LayerReport(names[m], work, None) for m, work in zip(layers, parts, strict=False)
-        ]
-        heard.append((sequence, Finding(reports, closed_form, reason)))
+    """`layers` are the first few among `modules`."""
+    if (heard := listener()) is None:
+        return
+    names = {module: name for name, module in sequence.named_modules()}
+    kinds, reports = (*INPUT_DIMENSIONS, nn.ConvTranspose2d), []
+    for module, layer in zip(
+        (m for m in modules if original_class(m) in kinds), layers, strict=False
+    ):
+        entry = fused_report(names[module], layer, autocast_dtype(x) or x.dtype)
+        if isinstance(module, nn.ConvTranspose2d):
+            entry = entry._replace(work=entry.work.replace("conv2d +", "conv2d + BatchNorm +"))
+            entry = entry._replace(work=f"transposed {entry.work}")
+        reports.append(entry)
+    heard.append((sequence, Finding(reports, closed_form, reason)))

@@ -152,7 +152,7 @@ def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
 def fill_grads(
     layers: Sequence[Layer], partials: Sequence[PartialGrads], grads: Sequence[LayerGrads]
 ) -> None:
-    for (shape, _, v, g, _), (weight, bias), blanks in zip(layers, partials, grads, strict=True):
+    for (shape, _, v, g, _), (weight, bias, _), blanks in zip(layers, partials, grads, strict=True):
         launch(
             weight_norm_backward_kernel,
             shape.out_channels,

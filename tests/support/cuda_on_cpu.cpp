@@ -1,4 +1,4 @@
-// Stands in for csrc/launch.cu: runs the same kernels with one thread for each CUDA thread, and
+// Stands in for csrc/cuda/launch.cu: runs the same kernels with one thread for each CUDA thread, and
 // one block after another. The sanitizers then see their overruns and missing barriers.
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-"""Builds csrc/ for the CPU, and puts it in the real extension's place."""
+"""Builds csrc/cuda for the CPU, and puts it in the real extension's place."""
 
 import importlib.util
 import subprocess
@@ -12,7 +12,7 @@ import pybind11
 import dudley_fast as df
 from dudley_fast.backends import choice
 
-CSRC = Path(__file__).parents[2] / "csrc"
+CSRC = Path(__file__).parents[2] / "csrc" / "cuda"
 
 
 def build(folder, *flags, csrc=CSRC):
@@ -47,7 +47,11 @@ class Recorder:
 
 @contextmanager
 def serving_as_native(module):
-    stand_ins = {"load_extension": lambda: module, "why_not_native": lambda device: None}
+    stand_ins = {
+        "load_extension": lambda: module,
+        "why_not": lambda *_: None,
+        "why_not_cpu": lambda dtype: "the emulation takes its place",
+    }
     choice.load_backend.cache_clear()
     try:
         with mock.patch.multiple(choice, **stand_ins), df.use_backend("native"):

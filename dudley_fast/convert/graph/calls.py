@@ -13,14 +13,16 @@ from ...layout import memory_format
 from ...specs import Layer
 
 
-def as_layer(v: Tensor, g: Tensor | None, bias: Tensor | None, options: Any, slope: Any) -> Layer:
+def geometry_of(v: Tensor, options: Any) -> Geometry:
     if v.ndim == 2:
-        geometry = Geometry(v.shape[1], v.shape[0], is_linear=True)
-    else:
-        geometry = conv_geometry(v.shape, *options)
+        return Geometry(v.shape[1], v.shape[0], is_linear=True)
+    return conv_geometry(v.shape, *options)
+
+
+def as_layer(v: Tensor, g: Tensor | None, bias: Tensor | None, options: Any, slope: Any) -> Layer:
     if bias is not None and (bias.ndim != 1 or not bias.is_contiguous()):
         bias = bias.flatten().contiguous()
-    return Layer(geometry, slope, v, g, bias)
+    return Layer(geometry_of(v, options), slope, v, g, bias)
 
 
 def fused(

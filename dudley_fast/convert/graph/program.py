@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from ...autograd.linearised import constant_term, linearised
-from ..request import Finding, LayerReport, layer_parts, wants_closed_form
+from ...specs import Layer
+from ..request import Finding, LayerReport, fused_report, listener, wants_closed_form
 from . import calls
 from .effects import Effects
 from .fusion import Link, as_link, find_runs
@@ -40,7 +41,8 @@ class Program:
         self.effects = effects = Effects(graph)
         source, self.varying, reason = judge(graph, effects, inputs)
         runs = find_runs(graph, effects, self.varying)
-        self.finding = Finding(self.reports(runs), source is not None, reason)
+        reports = [] if listener() is None else self.reports(runs)  # `explain` captures afresh
+        self.finding = Finding(reports, source is not None, reason)
         if source is not None:
             outputs: Any = graph.output_node().args[0]
             self.source = graph.find_nodes(op="placeholder").index(source)
@@ -77,8 +79,10 @@ class Program:
         for node in self.graph.nodes:
             name, path = op_name(node) or "", module_path(node)
             if link := links.get(node):
-                parts = layer_parts(example(link.v).ndim, link.g, link.bias, link.slope, link.gain)
-                reports.append(LayerReport(path, parts, None))
+                examples: Any = map_arg((*link.operands(), link.options), example)
+                v, g, bias, options = examples
+                layer = Layer(calls.geometry_of(v, options), link.slope, v, g, bias)
+                reports.append(fused_report(path, layer, example(node).dtype, link.gain))
             elif AFFINE.fullmatch(name):
                 reports.append(LayerReport(path, name, str(as_link(node, self.effects))))
         return reports

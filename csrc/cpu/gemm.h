@@ -1,0 +1,63 @@
+// The matrix product at the heart of every pass: rows of `a` times one panel of `b`.
+#pragma once
+
+#include "simd.h"
+
+namespace dudley::cpu {
+namespace {
+
+// The sums fill 12 of 16 registers, or 24 of 32.
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+constexpr int kPanel = 2 * kLanes;
+
+struct Product {
+  const float* a;
+  Index a_row, a_step;  // strides between rows, and along the sum
+  const float* b;
+  Index b_step;
+  float* c;
+  Index c_row;
+  Index depth;
+  bool accumulates;
+};
+
+template <int kRows, int kVectors>
+DUDLEY_INLINE void multiply_tile(const Product& p, Index first) {
+  Vec sums[kRows][kVectors] = {};
+  const float *a = p.a + first * p.a_row, *b = p.b;
+  const Index a_row = p.a_row, a_step = p.a_step, b_step = p.b_step;
+  _Pragma("GCC unroll 4") for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
+    Vec columns[kVectors];
+    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+    DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+      const float factor = a[row * a_row];
+      DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
+    }
+  }
+  float* c = p.c + first * p.c_row;
+  const Index c_row = p.c_row;
+  const bool accumulates = p.accumulates;
+  DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* target = c + row * c_row + v * kLanes;
+      store(target, accumulates ? load(target) + sums[row][v] : sums[row][v]);
+    }
+  }
+}
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void multiply_rows(const Product& p, Index first, Index end) {
+  for (; first + kRows <= end; first += kRows) multiply_tile<kRows, kVectors>(p, first);
+  if constexpr (kRows > 1) {
+    if (first < end) multiply_rows<(kRows > 4 ? kRows - 2 : kRows - 1), kVectors>(p, first, end);
+  }
+}
+
+// Writes whole vectors, so `b` and `c` must have room for `columns` rounded up.
+void multiply(const Product& p, Index rows, Index columns) {
+  if (columns > kLanes) return multiply_rows<kTileRows, 2>(p, 0, rows);
+  multiply_rows<kTileRows, 1>(p, 0, rows);
+}
+
+}  // namespace
+}  // namespace dudley::cpu

@@ -1,0 +1,37 @@
+#include <map>
+#include <memory>
+#include <new>
+#include <utility>
+
+#include "kernels.h"
+
+namespace dudley::cpu {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+struct Release {
+  void operator()(float* memory) const { ::operator delete(memory, kCacheLine); }
+};
+
+struct Buffer {
+  std::unique_ptr<float, Release> memory;
+  Index floats = 0;
+};
+
+}  // namespace
+
+float* scratch(int worker, int slot, Index floats) {
+  thread_local std::map<std::pair<int, int>, Buffer> buffers;
+  Buffer& buffer = buffers[{worker, slot}];
+#ifdef __SANITIZE_ADDRESS__
+  buffer.floats = -1;  // an exact fit, so that an overrun meets a red zone
+#endif
+  if (buffer.floats < floats) {
+    buffer.memory.reset(static_cast<float*>(::operator new(floats * sizeof(float), kCacheLine)));
+    buffer.floats = floats;
+  }
+  return buffer.memory.get();
+}
+
+}  // namespace dudley::cpu

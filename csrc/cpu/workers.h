@@ -1,0 +1,47 @@
+// Shares independent items of work among the threads of the process's OpenMP pool.
+#pragma once
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "simd.h"
+
+namespace dudley::cpu {
+namespace {
+
+constexpr int kMaxWorkers = 256;
+
+// Calls work(item, buffers), where each worker has one buffer of each size, in floats.
+template <int kSlots, class Work>
+void share(Index items, int threads, const Index (&sizes)[kSlots], Work work) {
+  const int workers = most(1, least(least(threads, kMaxWorkers), items));
+  // Before the threads start, because an exception cannot leave them.
+  float* buffers[kMaxWorkers][kSlots];
+  for (int worker = 0; worker < workers; ++worker) {
+    for (int slot = 0; slot < kSlots; ++slot) buffers[worker][slot] = scratch(worker, slot, sizes[slot]);
+  }
+  Index next = 0;
+#ifdef _OPENMP
+  // Always the whole pool: GNU OpenMP ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(threads) if (workers > 1)
+  if (const int worker = omp_get_thread_num(); worker < workers)
+#else
+  const int worker = 0;
+#endif
+  {
+    for (Index item; (item = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < items;) {
+      work(item, buffers[worker]);
+    }
+  }
+}
+
+// Into how many pieces to cut each of `items`, at most `limit`, to keep all threads busy.
+Index pieces_for(Index items, int threads, Index limit) {
+  Index pieces = 1;
+  while (pieces < limit && items * pieces < 4 * threads && items * pieces % threads) ++pieces;
+  return pieces;
+}
+
+}  // namespace
+}  // namespace dudley::cpu
