@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import dudley_fast as df
-from dudley_fast.train import Trainer
+from dudley_fast.train import Recipe, Trainer
 
 from .variants import (
     OURS,
@@ -155,9 +155,8 @@ def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:
     images = torch.randint(256, (batch, 3, size, size), dtype=torch.uint8, device=device)
 
     def ours() -> Work:
-        trainer = Trainer(
-            *copy.deepcopy(networks), autocast=torch.bfloat16 if half else None, graph=False
-        )
+        recipe = Recipe(precision="bf16" if half else "fp32")
+        trainer = Trainer(*copy.deepcopy(networks), recipe, graph=False)
         return lambda: [trainer.step(images).loss, trainer.generator[2].weight.grad]
 
     def theirs(arrange: Arrange, wrap: Callable[..., Any]) -> Work:

@@ -3,7 +3,6 @@
 `shrink` divides the widths, for the tests.
 """
 
-import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -11,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations
+
+from dudley_fast.models.stylegan2 import Blur, ResidualBlock, ScaledLayer
 
 LogitsAndFeatures = tuple[Tensor, list[Tensor]]
 
@@ -112,52 +113,6 @@ class BatchNormCritic(nn.Module):
         return self.main(x).view(len(x), -1)
 
 
-class ScaledLayer(nn.Module):
-    """A conv, or with no kernel a linear layer, with StyleGAN2's equalised learning rate."""
-
-    def __init__(
-        self, a: int, b: int, kernel: int = 0, stride: int = 1, bare: bool = False
-    ) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(b, a, *[kernel] * (2 if kernel else 0)))
-        self.bias = None if bare else nn.Parameter(torch.zeros(b))
-        self.scale = 1 / math.sqrt(self.weight[0].numel())
-        self.stride, self.padding = stride, kernel // 2 if stride == 1 else 0
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight * self.scale
-        if weight.ndim == 2:
-            x = F.linear(x, weight)
-        else:
-            x = F.conv2d(x, weight, stride=self.stride, padding=self.padding)
-        if self.bias is None:
-            return x
-        return F.leaky_relu(x + self.bias.view(1, -1, *[1] * (x.ndim - 2)), 0.2) * math.sqrt(2)
-
-
-class Blur(nn.Module):
-    def __init__(self, taps: tuple[float, ...], padding: int, stride: int = 1) -> None:
-        super().__init__()
-        row = torch.tensor(taps) / sum(taps)
-        self.register_buffer("kernel", torch.outer(row, row))
-        self.padding, self.stride = padding, stride
-
-    def forward(self, x: Tensor) -> Tensor:
-        kernel = self.kernel.repeat(x.shape[1], 1, 1, 1)
-        return F.conv2d(x, kernel, None, self.stride, self.padding, groups=x.shape[1])
-
-
-class StyleBlock(nn.Module):
-    def __init__(self, a: int, b: int) -> None:
-        super().__init__()
-        taps = (1.0, 3.0, 3.0, 1.0)
-        self.main = nn.Sequential(ScaledLayer(a, a, 3), Blur(taps, 2), ScaledLayer(a, b, 3, 2))
-        self.skip = nn.Sequential(Blur(taps, 1, stride=2), ScaledLayer(a, b, 1, bare=True))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.main(x) + self.skip(x)) / math.sqrt(2)
-
-
 class StyleCritic(nn.Module):
     """A slim StyleGAN2 critic for 32 x 32 images. `deviation` adds the minibatch's."""
 
@@ -165,7 +120,7 @@ class StyleCritic(nn.Module):
         super().__init__()
         widths = [width // shrink for width in (64, 128, 256, 256)]
         top, self.deviation = widths[-1], deviation
-        blocks = [StyleBlock(a, b) for a, b in pairwise(widths)]
+        blocks = [ResidualBlock(a, b) for a, b in pairwise(widths)]
         self.trunk = nn.Sequential(ScaledLayer(3, widths[0], 1), *blocks)
         self.last = ScaledLayer(top + deviation, top, 3)
         self.head = nn.Sequential(ScaledLayer(16 * top, top), ScaledLayer(top, 1, bare=True))

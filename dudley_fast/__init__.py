@@ -4,6 +4,7 @@ from . import functional, models
 from .backends import use_backend
 from .convert import accelerate, explain, fold
 from .graphs import graphed
+from .lipschitz import NoKnownBound, critic_measures, lipschitz_bound
 from .loss import DudleyLoss
 from .nn import WNConv1d, WNConv2d, WNLinear, rename_weight_norm_keys
 from .r1 import scores_and_r1
@@ -14,14 +15,17 @@ __version__ = "0.1.0"
 __all__ = [
     "CriticTerms",
     "DudleyLoss",
+    "NoKnownBound",
     "WNConv1d",
     "WNConv2d",
     "WNLinear",
     "accelerate",
+    "critic_measures",
     "explain",
     "fold",
     "functional",
     "graphed",
+    "lipschitz_bound",
     "models",
     "rename_weight_norm_keys",
     "scores_and_r1",

@@ -106,7 +106,7 @@ def test_the_papers_iteration_takes_these_kernels_and_matches_float64(monkeypatc
     # The median, because a rounding may flip an activation, which is worth far more than itself.
     errors = torch.tensor([iteration_errors() for _ in range(7)]).median(0).values
     assert errors.max() < 1e-5
-    assert len(calls) == 7 * 33  # forward passes and input gradients
+    assert len(calls) == 7 * 34  # forward passes and input gradients
 
 
 def test_auto_chooses_by_the_geometry_alone():

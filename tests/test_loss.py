@@ -118,6 +118,7 @@ def test_the_multiplier_rises_by_the_penalty_and_is_saved():
     plain.assert_close(plain.grads(terms.loss, critic.parameters()), before)
 
 
+@df.use_backend("aten")
 def test_one_fake_batch_serves_both_losses_and_each_trains_its_own_network(monkeypatch):
     objective, critic, generator = df.DudleyLoss(), cases.tiny_critic(), cases.tiny_generator()
     fake = generator(torch.randn(4, 5))

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, run the report itself")
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="its build needs nvcc")
 def test_the_whole_flow_rehearsed(tmp_path):
-    litter = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "data", "runs")
+    litter = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "runs")
     copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=litter)
     command = (
         sys.executable,

@@ -59,7 +59,7 @@ def input_grad(
 @torch.library.custom_op("dudley_fast::weight_grad", mutates_args=())
 def weight_grad(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor:
     with torch._C._DisableAutocast():
-        return summed_weight_grad(x, dy, backend_for(x), as_geometry(geometry))
+        return summed_weight_grad(x, dy, backend_for(x), as_geometry(geometry)).contiguous()
 
 
 @conv.register_fake
@@ -80,7 +80,7 @@ def input_grad_result(
 
 @weight_grad.register_fake
 def weight_grad_result(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor:
-    return images_like(x, as_geometry(geometry).weight_shape, planar=False)
+    return images_like(x, as_geometry(geometry).weight_shape, planar=True)
 
 
 def keep_for_conv(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

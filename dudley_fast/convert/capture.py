@@ -8,11 +8,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from .graph import Program
 from .request import Finding, listener
@@ -49,6 +50,50 @@ def entry(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any)
 class CaptureError(Exception):
     """Nothing has run yet, so the module can still run as it is."""
 
+    def __init__(self, error: Exception) -> None:
+        lines = str(getattr(error, "inner_exception", error)).strip().splitlines() or [repr(error)]
+        # The first line is only a heading where the module's own code has raised.
+        details = [line.partition("got ")[2] for line in lines if "fake tensors" in line]
+        super().__init__(next(filter(None, details), lines[0]))
+
+
+def compiled_entry(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    # Dynamo keeps graphs, limits and shape statistics by code object and by name.
+    code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
+    own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
+    return torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+class Captured(NamedTuple):
+    graph: GraphModule
+    inputs: Sequence[Any]
+    returned: list[int]  # the graph's outputs that the module returns; hooks may add others
+
+
+def captured_graph(model: nn.Module, x: Tensor) -> Captured:
+    """The graph of one call, hooks and all. It is run once."""
+    calls = []
+
+    def keep(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            calls.append((graph, inputs, graph(*inputs)))
+            return calls[-1][2]
+
+        return run
+
+    try:
+        with torch._dynamo.config.patch(SETTINGS):
+            result = compiled_entry(keep, dynamic=False)(model, called_on_a_copy, (x,), {})
+    except Exception as error:
+        raise CaptureError(error) from error
+    ((graph, inputs, outputs),) = calls
+    places = {id(output): k for k, output in enumerate(outputs)}
+    return Captured(graph, inputs, [places[id(y)] for y in tree_leaves(result) if id(y) in places])
+
+
+def called_on_a_copy(model: nn.Module, x: Tensor) -> Any:
+    return model(x.clone())  # so that even a model with no ops has a graph, and may write to x
+
 
 class Capture:
     """One module's graphs. A copy starts afresh."""
@@ -63,11 +108,7 @@ class Capture:
     def __call__(
         self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        if self.compiled is None:
-            # Dynamo keeps graphs, limits and shape statistics by code object and by name.
-            code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
-            own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-            self.compiled = torch.compile(own_entry, backend=rewrite, fullgraph=True)
+        self.compiled = self.compiled or compiled_entry(rewrite)
         findings: list[Finding] = []
         token = executed.set(findings)
         try:
@@ -76,8 +117,7 @@ class Capture:
         except Exception as error:
             if findings:
                 raise
-            cause = getattr(error, "inner_exception", error)
-            raise CaptureError(str(cause).strip().partition("\n")[0]) from error
+            raise CaptureError(error) from error
         finally:
             executed.reset(token)
         if (heard := listener()) is not None:

@@ -144,7 +144,7 @@ def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
         launch(
             weight_norm_kernel,
             shape.out_channels,
-            *(v, g, *blanks, shape.group_inputs, shape.filter_length, shape.group_outputs),
+            *(v, g, *blanks[:2], shape.group_inputs, shape.filter_length, shape.group_outputs),
             *(v.is_contiguous(), block_for(shape.filter_length)),
         )
 

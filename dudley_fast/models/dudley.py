@@ -25,15 +25,29 @@ def stage_widths(size: int, channels: int, width: int, max_width: int) -> list[i
 
 
 def dudley_critic(
-    size: int = 64, channels: int = 3, width: int = 32, max_width: int = 512
+    size: int = 64,
+    channels: int = 3,
+    width: int = 32,
+    max_width: int = 512,
+    weight_norm: bool = True,
+    batch_norm: bool = False,
 ) -> nn.Sequential:
-    """(N, channels, size, size) images to (N, 1) raw scores."""
+    """(N, channels, size, size) images to (N, 1) raw scores. BatchNorm skips the first stage."""
     widths = stage_widths(size, channels, width, max_width)
-    stages = [
-        WNConv2d(inputs, outputs, 4, 2, 1, negative_slope=0.2)
-        for inputs, outputs in pairwise([channels, *widths])
-    ]
-    features = WNConv2d(widths[-1], 100, 4)
+    conv = WNConv2d if weight_norm else nn.Conv2d
+    stages: list[nn.Module] = []
+    for inputs, outputs in pairwise([channels, *widths]):
+        if batch_norm and stages:
+            stages += [
+                conv(inputs, outputs, 4, 2, 1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.LeakyReLU(0.2),
+            ]
+        elif weight_norm:
+            stages.append(WNConv2d(inputs, outputs, 4, 2, 1, negative_slope=0.2))
+        else:
+            stages += [conv(inputs, outputs, 4, 2, 1), nn.LeakyReLU(0.2)]
+    features = conv(widths[-1], 100, 4)
     head = [nn.Flatten(), nn.Linear(100, 1000), nn.ReLU(), nn.Linear(1000, 1)]
     return accelerate(nn.Sequential(*stages, features, *head))
 

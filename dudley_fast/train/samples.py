@@ -1,44 +1,63 @@
 """Drawing images from a generator, and writing them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ..models import LATENT_SIZE, dudley_generator
-from .checkpoint import load_checkpoint
-from .data import Frame
-from .errors import RunError
-
-MAX_SAMPLE_BYTES = 2**31
+BATCH = 64
 
 
-@torch.no_grad()
-def generate(
-    generator: nn.Module, frame: Frame, count: int, seed: int, as_bytes: bool = True
-) -> Tensor:
-    """Images at the data's own size: uint8, or floats in [0, 1]. Training is not disturbed."""
-    device, training = next(generator.parameters()).device, generator.training
-    dice = torch.Generator().manual_seed(seed)
-    dtype, batch = torch.uint8 if as_bytes else torch.float32, 64
-    images = torch.empty(count, *frame, dtype=dtype)
-    generator.eval()
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[nn.Module]:
+    modes = {module: module.training for module in model.modules()}
     try:
-        for chunk in images.split(batch):
-            # Always a whole batch of noise, so that the first images do not depend on the count.
-            noise = torch.randn(batch, LATENT_SIZE, generator=dice).to(device)
-            pixels = (frame.crop(generator(noise))[: len(chunk)] + 1) / 2
-            chunk.copy_((pixels * 255).round() if as_bytes else pixels)
+        yield model.eval()
     finally:
-        generator.train(training)
-    return images
+        for module, training in modes.items():
+            module.training = training
+
+
+def generated_batches(
+    generator: nn.Module, latent_size: int, count: int, seed: int
+) -> Iterator[Tensor]:
+    """Raw outputs, on the CPU. Training is not disturbed."""
+    first, dice = next(generator.parameters()), torch.Generator().manual_seed(seed)
+    for start in range(0, count, BATCH):
+        # Always a whole batch, so that the first images do not depend on the count.
+        noise = torch.randn(BATCH, latent_size, generator=dice).to(first)
+        devices = [first.device] if first.is_cuda else []
+        with torch.no_grad(), evaluating(generator), torch.random.fork_rng(devices):
+            inner_seed = int(torch.randint(2**62, (), generator=dice))  # for noise inside it
+            torch.default_generator.manual_seed(inner_seed)
+            for device in devices:
+                torch.cuda.default_generators[device.index].manual_seed(inner_seed)
+            images = generator(noise)
+        yield images[: count - start].cpu()
+
+
+def generate(generator: nn.Module, latent_size: int, count: int, seed: int) -> Tensor:
+    return torch.cat(list(generated_batches(generator, latent_size, count, seed)))
+
+
+def signed(images: Tensor) -> Tensor:
+    """As the critic sees them."""
+    return images / 127.5 - 1 if images.dtype == torch.uint8 else images
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    return ((images.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
 def save_grid(images: Tensor, path: Path) -> None:
+    """Samples that are not grey or colour images have no picture."""
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        return
     count, channels, height, width = images.shape
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
@@ -46,22 +65,3 @@ def save_grid(images: Tensor, path: Path) -> None:
     grid = cells.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2)
     grid = grid.reshape(rows * (height + 2), columns * (width + 2), channels).squeeze(2)
     Image.fromarray(grid.numpy()).save(path, format="PNG")
-
-
-def sample(run: Path, count: int, seed: int, out: Path, device: torch.device) -> None:
-    kind = out.suffix.lower()
-    if kind not in (".png", ".npz"):
-        raise RunError(f"--out must end in .png or .npz, not {out.name!r}")
-    state = load_checkpoint(run)
-    frame = Frame(*state["frame"])
-    if count > (most := MAX_SAMPLE_BYTES // math.prod(frame)):
-        raise RunError(f"--count is past the limit of {most} images of this size (2 GiB)")
-    generator = dudley_generator(frame.size, frame.channels)
-    generator.load_state_dict(state["generator"])
-    images = generate(generator.to(device), frame, count, seed)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if kind == ".png":
-        save_grid(images, out)
-    else:
-        with out.open("wb") as file:
-            np.savez(file, images=images.permute(0, 2, 3, 1).contiguous().numpy())

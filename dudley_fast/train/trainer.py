@@ -1,97 +1,166 @@
-"""One GAN iteration with the default recipe."""
+"""One GAN iteration."""
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from .. import CriticTerms, DudleyLoss, graphed
+from .. import graphed
 from ..models import LATENT_SIZE
+from .objective import Objective, StepTerms
+from .ranks import world_size
+from .recipes import RECIPES, Recipe
 
 
 class Trainer:
-    """A critic step, then a generator step on fresh noise, replayed as a CUDA graph on a GPU.
+    """The critic's steps, then the generator's on fresh noise, replayed as a CUDA graph on a GPU.
 
-    The networks must be on their device already. `autocast` may be `torch.bfloat16`.
+    The networks must be on their device already. In a process group, they train under DDP.
     """
 
     def __init__(
         self,
         generator: nn.Module,
         critic: nn.Module,
-        objective: DudleyLoss | None = None,
+        recipe: Recipe = RECIPES["default"],
         *,
         latent_size: int = LATENT_SIZE,
-        autocast: torch.dtype | None = None,
         graph: bool = True,
     ) -> None:
-        if autocast not in (None, torch.bfloat16):
-            raise ValueError(f"autocast must be None or torch.bfloat16, not {autocast}")
-        self.generator, self.critic, self.latent_size = generator, critic, latent_size
-        self.generator_parameters = [p for p in generator.parameters() if p.requires_grad]
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"recipe must be a Recipe, such as RECIPES['default'], not {recipe!r}")
+        self.generator, self.critic = generator, critic
+        self.recipe, self.latent_size, self.steps = recipe, latent_size, 0
+        self.generator_parameters, self.critic_parameters = (
+            [p for p in model.parameters() if p.requires_grad] for model in (generator, critic)
+        )
         first = self.generator_parameters[0]
-        self.device, self.autocast = first.device, autocast
-        self.objective = (objective or DudleyLoss()).to(self.device)
+        self.device, self.half = first.device, recipe.precision == "bf16"
+        self.objective = Objective(recipe).to(self.device)
         self.generator_optimiser, self.critic_optimiser = (
             torch.optim.Adam(
-                model.parameters(), 1e-3, (0.0, 0.99), fused=True, capturable=first.is_cuda
+                parameters,
+                recipe.lr,
+                (float(recipe.beta1), float(recipe.beta2)),
+                weight_decay=recipe.weight_decay,
+                fused=True,
             )
+            for parameters in (self.generator_parameters, self.critic_parameters)
+        )
+        # A graph freezes Python's numbers, so on a GPU the rate is a tensor.
+        self.rate = torch.zeros((), device=self.device) if first.is_cuda else None
+        self.set_epoch(0)
+        self.shared_generator, self.shared_critic = (
+            DistributedDataParallel(model) if world_size() > 1 else model
             for model in (generator, critic)
         )
+        self.average = copy.deepcopy(generator).requires_grad_(False) if recipe.average else None
         self.black = torch.full((), -1.0, device=self.device, dtype=first.dtype)
         self.one = torch.ones((), device=self.device)  # which `backward` would fill anew each time
-        self.run_iteration = graphed(self.iteration) if graph else self.iteration
+        self.run_iteration = (
+            graphed(self.iteration) if graph and world_size() == 1 else self.iteration
+        )
 
-    def step(self, images: Tensor) -> CriticTerms:
-        """Train on uint8 images on the device. The next step may overwrite the terms."""
-        if images.dtype != torch.uint8:
-            raise TypeError(f"images must have dtype uint8, not {images.dtype}")
-        return self.run_iteration(images)
+    @property
+    def sampler(self) -> nn.Module:
+        """The generator to draw from."""
+        return self.generator if self.average is None else self.average
 
-    def iteration(self, images: Tensor) -> CriticTerms:
-        dtype = self.autocast or self.black.dtype
-        real = torch.empty_like(images, dtype=dtype)
-        torch.add(self.black, images, alpha=2 / 255, out=real)
-        noise = torch.randn(2, len(real), self.latent_size, device=self.device, dtype=dtype)
+    def set_epoch(self, epoch: int) -> None:
+        rate = self.recipe.lr * (1 - self.recipe.lr_decay) ** epoch
+        for optimiser in (self.generator_optimiser, self.critic_optimiser):
+            optimiser.param_groups[0].update(
+                lr=rate if self.rate is None else self.rate.fill_(rate),
+                capturable=self.rate is not None,
+            )
 
-        self.critic_optimiser.zero_grad()
-        with self.precision():
-            with torch.no_grad():
-                fake = self.generator(noise[0])
-            terms = self.objective.critic(self.critic, real, fake)
-        terms.loss.backward(self.one)
-        self.critic_optimiser.step()
-        self.objective.update_multiplier(terms)
+    def step(self, images: Tensor) -> StepTerms:
+        """Trains on a batch for each critic step, joined. The next step may overwrite the terms.
+
+        The images are on the device: uint8, or floats as the critic is to see them.
+        """
+        if images.dtype != torch.uint8 and not images.is_floating_point():
+            raise TypeError(f"images must have dtype uint8 or a float one, not {images.dtype}")
+        terms = self.run_iteration(images)
+        self.steps += 1
+        if self.average is not None:
+            self.update_average(self.average)
+        return terms
+
+    def iteration(self, images: Tensor) -> StepTerms:
+        dtype, turns = torch.bfloat16 if self.half else self.black.dtype, self.recipe.critic_steps
+        if images.dtype == torch.uint8:
+            blank = torch.empty_like(images, dtype=dtype)
+            images = torch.add(self.black, images, alpha=2 / 255, out=blank)
+        batches = images.to(dtype).unflatten(0, (turns, -1))
+        noise = torch.randn(
+            turns + 1, batches.shape[1], self.latent_size, device=self.device, dtype=dtype
+        )
+
+        for turn, real in enumerate(batches):
+            self.critic_optimiser.zero_grad()
+            with self.precision():
+                with torch.no_grad():
+                    fake = self.generator(noise[turn])
+                terms, penalty = self.objective.of_critic(self.shared_critic, real, fake)
+            terms.loss.backward(self.one, inputs=self.critic_parameters)
+            self.update_critic(self.critic_parameters)
+            self.objective.update_multiplier(terms)
 
         self.generator_optimiser.zero_grad()
         with self.precision():
-            loss = self.objective.generator(self.critic, self.generator(noise[1]))
+            loss = self.objective.of_generator(self.critic, self.shared_generator(noise[-1]))
         loss.backward(self.one, inputs=self.generator_parameters)
         self.generator_optimiser.step()
-        return CriticTerms(*(term.detach() for term in terms))
+        return StepTerms._make(t if t is None else t.detach() for t in (*terms, penalty, loss))
+
+    @torch.no_grad()
+    def update_critic(self, parameters: Sequence[Tensor]) -> None:
+        if self.recipe.grad_clip:
+            nn.utils.clip_grad_value_(parameters, self.recipe.grad_clip)
+        if self.recipe.grad_norm:
+            nn.utils.clip_grad_norm_(parameters, self.recipe.grad_norm)
+        self.critic_optimiser.step()
+        for parameter in parameters if self.recipe.weight_clip else ():
+            parameter.clamp_(-self.recipe.weight_clip, self.recipe.weight_clip)
+
+    @torch.no_grad()
+    def update_average(self, average: nn.Module) -> None:
+        # Short at first, so that the random start is soon forgotten.
+        decay = min(self.recipe.average, self.steps / (self.steps + 9))
+        old, new = (
+            [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+            for model in (average, self.generator)
+        )
+        torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(old, new, None)
 
     def precision(self) -> torch.autocast:
         # Without the cache of cast weights, which would outlive a graph's capture.
         kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return torch.autocast(kind, torch.bfloat16, self.autocast is not None, cache_enabled=False)
+        return torch.autocast(kind, torch.bfloat16, self.half, cache_enabled=False)
 
     def parts(self) -> dict[str, Any]:
-        return {
+        parts = {
             "generator": self.generator,
             "critic": self.critic,
             "objective": self.objective,
             "generator_optimiser": self.generator_optimiser,
             "critic_optimiser": self.critic_optimiser,
         }
+        return parts if self.average is None else parts | {"average": self.average}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self.parts().items()}
+        return {"step": self.steps} | {
+            name: part.state_dict() for name, part in self.parts().items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["step"]
         for name, part in self.parts().items():
             part.load_state_dict(state[name])
-        for optimiser in (self.generator_optimiser, self.critic_optimiser):
-            # The state may come from another kind of device.
-            optimiser.param_groups[0]["capturable"] = self.device.type == "cuda"
+        self.set_epoch(0)  # the state may come from another kind of device
         if isinstance(self.run_iteration, graphed):
             self.run_iteration = graphed(self.iteration)  # the optimisers' tensors are new

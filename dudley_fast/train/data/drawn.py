@@ -4,17 +4,14 @@ import math
 import random
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
 
-SIDE = 28
 OVERSAMPLING = 4
 
 
-def draw_shape(dice: random.Random) -> Image.Image:
+def draw_shape(dice: random.Random, size: int) -> Image.Image:
     """A ring, a square, a triangle or a cross, in white on black."""
-    side = SIDE * OVERSAMPLING
+    side = size * OVERSAMPLING
     x, y = (side * dice.uniform(0.46, 0.54) for _ in range(2))
     radius, turn = side * dice.uniform(0.3, 0.4), dice.uniform(-0.15, 0.15)
     stroke = round(side * dice.uniform(0.08, 0.11))
@@ -39,7 +36,7 @@ def draw_shape(dice: random.Random) -> Image.Image:
     return picture.reduce(OVERSAMPLING)
 
 
-def draw_shapes(count: int, seed: int) -> Tensor:
-    """uint8, (count, 1, 28, 28)."""
+def draw_shapes(count: int, seed: int, size: int) -> np.ndarray:
+    """uint8, (count, 1, size, size)."""
     dice = random.Random(seed)
-    return torch.from_numpy(np.stack([np.asarray(draw_shape(dice)) for _ in range(count)]))[:, None]
+    return np.stack([np.asarray(draw_shape(dice, size))[None] for _ in range(count)])

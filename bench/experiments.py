@@ -1,0 +1,122 @@
+"""Trains the runs behind docs/experiments-results.md, and draws that page.
+
+    python -m bench.experiments --mnist MNIST --cifar CIFAR --jobs 2
+
+Run it again to go on after an interruption. It needs the `eval` extra.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dudley_fast.train.checkpoint import NAME
+
+from .measure import environment
+
+DINOV2_IMAGES = 1000
+
+
+class Experiment(NamedTuple):
+    name: str
+    data: str
+    options: str
+    stops: tuple[int, ...] = (5000,)  # steps at which it is scored
+    paper: float | None = None  # the Dudley paper's Table 1
+
+    def folder(self, out: Path) -> Path:
+        return out / f"{self.data}-{self.name.lower().replace(' ', '-').replace(',', '')}"
+
+
+DEFAULT = Experiment("default", "mnist", "", (1000, 3000, 5000, 7500, 10_000))
+NO_VARIANCE = Experiment("default, no variance", "mnist", "--set dv_weight=0")
+TABLE_1 = [
+    Experiment("WGAN", "mnist", "--recipe wgan", paper=413.27),
+    Experiment("GAN", "mnist", "--recipe gan", paper=305),
+    Experiment(
+        "tanh, no weight norm", "mnist", "--recipe dudley-tanh-no-weight-norm", paper=413.31
+    ),
+    Experiment("tanh", "mnist", "--recipe dudley-tanh", paper=415.32),
+    Experiment("bounded linear", "mnist", "--recipe dudley-linear", paper=417.54),
+]
+VARIANCE = Experiment(
+    "10 R1 + 1 DV", "mnist", "--recipe 10r1-1dv --set model=dudley --set batch_size=64"
+)
+BOUNDS = [
+    Experiment(f"bound {name}", "mnist", f"--set bound={name}", (1500,))
+    for name in ("tanh", "softplus", "none")
+]
+STYLE = Experiment("StyleGAN2, width 8", "mnist", "--recipe 10r1-1dv --set width=8", (1500,))
+CIFAR = [
+    Experiment("default", "cifar", "", (4000,)),
+    Experiment("WGAN-GP", "cifar", "--recipe wgan-gp", (4000,)),
+]
+EXPERIMENTS = [DEFAULT, *BOUNDS, *TABLE_1, VARIANCE, NO_VARIANCE, *CIFAR, STYLE]
+
+
+def carry_out(experiment: Experiment, data: Path, out: Path, threads: int) -> None:
+    folder = experiment.folder(out)
+
+    def command(*words: object) -> None:
+        with folder.with_suffix(".log").open("a") as log:
+            subprocess.run(
+                [sys.executable, "-m", "dudley_fast", *map(str, words)],
+                env=os.environ | {"OMP_NUM_THREADS": str(threads)},
+                stdout=log,
+                stderr=log,
+                check=True,
+            )
+
+    for steps in experiment.stops:
+        if not (kept := folder / f"summary-{steps}.json").exists():
+            resume = ["--resume"] if (folder / NAME).exists() else []
+            command(
+                "train",
+                data,
+                "--out",
+                folder,
+                "--steps",
+                steps,
+                *experiment.options.split(),
+                *resume,
+            )
+            if experiment.data == "cifar":
+                command("eval", folder, data, "--dinov2", "--count", DINOV2_IMAGES)
+            kept.write_bytes((folder / "summary.json").read_bytes())
+            print(f"{folder.name}: {json.loads(kept.read_text())}", flush=True)
+
+
+def main() -> None:
+    from .experiments_page import publish
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("--mnist", "--cifar"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--jobs", type=int, default=1, help="runs side by side")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    threads = max(1, torch.get_num_threads() // args.jobs)
+    if not (record := args.out / "environment.json").exists():
+        torch.set_num_threads(threads)
+        record.write_text(
+            json.dumps(environment(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+        )
+    with ThreadPoolExecutor(args.jobs) as pool:
+        jobs = [
+            pool.submit(carry_out, e, vars(args)[e.data], args.out, threads) for e in EXPERIMENTS
+        ]
+    for job in jobs:
+        job.result()
+    publish(args.out, args.docs)
+
+
+if __name__ == "__main__":
+    main()

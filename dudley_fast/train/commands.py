@@ -1,0 +1,93 @@
+"""`dudley-fast train` and `dudley-fast sample`."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .checkpoint import load_checkpoint
+from .data import load_images
+from .errors import RunError
+from .evaluate import parzen
+from .loop import check_folder, fit
+from .ranks import rank
+from .recipes import RECIPES, Recipe, overridden
+from .samples import as_bytes, save_grid
+from .saved_run import SavedRun, networks
+from .trainer import Trainer
+
+MAX_SAMPLE_BYTES = 2**31
+
+
+def train(
+    data: Path | None,
+    out: Path,
+    steps: int,
+    device: torch.device,
+    recipe_name: str | None = None,
+    settings: Sequence[str] = (),
+    seed: int | None = None,
+    size: int | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    save_every: int | None = None,
+) -> None:
+    """Whatever is not given is the default, or on resuming the run's own."""
+    check_folder(out, resume, overwrite)
+    recipe = RECIPES[recipe_name or "default"]
+    if resume:
+        state = load_checkpoint(out)
+        recipe = recipe if recipe_name else Recipe(**state["recipe"])
+        seed, size = state["seed"] if seed is None else seed, size or state.get("size")
+    recipe, seed = overridden(recipe, settings), seed or 0
+
+    images = load_images(data, size)
+    if rank() == 0:
+        print(images)
+    torch.manual_seed(seed)
+    generator, critic, latent_size = networks(recipe, images.train.frame)
+    trainer = Trainer(generator.to(device), critic.to(device), recipe, latent_size=latent_size)
+    if rank() > 0:
+        torch.manual_seed(int(np.random.default_rng([seed, rank()]).integers(2**63)))
+    notes = {
+        "frame": list(images.train.frame),
+        "fingerprint": images.train.fingerprint,
+        "size": size,
+    }
+    rate = fit(
+        trainer,
+        images.train,
+        out,
+        steps,
+        seed=seed,
+        resume=resume,
+        overwrite=overwrite,
+        save_every=save_every,
+        notes=notes,
+    )
+    if rank() > 0:
+        return
+    score = parzen(SavedRun(out, device), images) if images.test else None
+    summary = {"steps": steps, "images_per_second": rate, "parzen_score": score and score["value"]}
+    if rate or not (out / "summary.json").exists():
+        (out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+    print(f"Samples and curves: {out}")
+
+
+def sample(run: Path, count: int, seed: int, out: Path, device: torch.device) -> None:
+    kind = out.suffix.lower()
+    if kind not in (".png", ".npz"):
+        raise RunError(f"--out must end in .png or .npz, not {out.name!r}")
+    saved = SavedRun(run, device)
+    if count > (most := MAX_SAMPLE_BYTES // math.prod(saved.frame)):
+        raise RunError(f"--count is past the limit of {most} images of this size (2 GiB)")
+    images = torch.cat([as_bytes(batch) for batch in saved.samples(count, seed)])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if kind == ".png":
+        save_grid(images, out)
+    else:
+        with out.open("wb") as file:
+            np.savez(file, images=images.permute(0, 2, 3, 1).contiguous().numpy())

@@ -1,0 +1,118 @@
+"""What a run writes beside its checkpoint: metrics, sample grids and curves. Only rank 0 does."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from .. import critic_measures
+from .curves import draw_curves
+from .data import Batches
+from .objective import StepTerms
+from .ranks import rank
+from .samples import as_bytes, evaluating, generate, save_grid, signed
+from .trainer import Trainer
+
+METRICS = "metrics.jsonl"
+RUN_FILES = (
+    METRICS,
+    "curves.png",
+    "real.png",
+    "samples-*.png",
+    "summary.json",
+    "events.out.tfevents.*",
+)
+MEASURED_SAMPLES = 256
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / METRICS
+    # The piece after the last line break is empty, or was cut off by a crash.
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def last_weight(generator: nn.Module) -> Tensor:
+    return [p for p in generator.parameters() if p.ndim > 1][-1].detach().float().cpu()
+
+
+class Records:
+    def __init__(self, folder: Path, trainer: Trainer, batches: Batches) -> None:
+        self.folder, self.trainer, self.batches = folder, trainer, batches
+        self.writes, self.measures = rank() == 0, True
+
+    def __enter__(self) -> Self:
+        if self.writes:
+            # Steps after the checkpoint will be taken again.
+            self.rows = [
+                row for row in read_metrics(self.folder) if row["step"] <= self.trainer.steps
+            ]
+            draft = self.folder / f"{METRICS}.partial"
+            draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+            draft.replace(self.folder / METRICS)
+            self.board = SummaryWriter(self.folder, purge_step=self.trainer.steps + 1)
+            with torch.random.fork_rng(devices=[]):  # a Dataset may draw random numbers
+                self.real = self.batches.examples(MEASURED_SAMPLES)
+            save_grid(
+                as_bytes(self.batches.shown(signed(self.real[:64]))), self.folder / "real.png"
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.writes:
+            self.board.close()
+
+    def write(self, values: dict[str, float]) -> None:
+        step = self.trainer.steps
+        self.rows.append({"step": step} | {k: v for k, v in values.items() if math.isfinite(v)})
+        with (self.folder / METRICS).open("a") as file:
+            file.write(json.dumps(self.rows[-1]) + "\n")
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+
+    def log(self, terms: StepTerms, images_per_second: float) -> None:
+        if not self.writes:
+            return
+        trainer = self.trainer
+        values = {name: term for name, term in terms._asdict().items() if term is not None}
+        values["multiplier"] = trainer.objective.multiplier
+        for name, model in (("critic", trainer.critic), ("generator", trainer.generator)):
+            grads = [p.grad for p in model.parameters() if p.grad is not None]
+            values[f"{name}_grad_norm"] = nn.utils.get_total_norm(grads)
+        values["lr"] = trainer.critic_optimiser.param_groups[0]["lr"]
+        self.write(
+            {name: float(v) for name, v in values.items()}
+            | {"images_per_second": images_per_second}
+        )
+
+    def picture(self) -> None:
+        if not self.writes:
+            return
+        trainer = self.trainer
+        fake = generate(trainer.sampler, trainer.latent_size, MEASURED_SAMPLES, seed=0)
+        grid = as_bytes(self.batches.shown(fake[:64]))
+        save_grid(grid, self.folder / f"samples-{trainer.steps:06d}.png")
+        if self.measures:
+            self.measure(signed(self.real).to(trainer.device, fake.dtype), fake.to(trainer.device))
+        weights = last_weight(trainer.generator)
+        self.board.add_histogram("generator_last_weights", weights, trainer.steps)
+        self.board.flush()
+        draw_curves(self.rows, weights, self.folder / "curves.png")
+
+    def measure(self, real: Tensor, fake: Tensor) -> None:
+        recipe, reach = self.trainer.recipe, max(1.0, real.abs().max().item())
+        try:
+            with evaluating(self.trainer.critic) as critic:
+                settings = recipe.bound, recipe.gamma or 0.5
+                found = critic_measures(
+                    critic, real, fake.clamp(-reach, reach), *settings, value_range=(-reach, reach)
+                )
+        except (ValueError, RuntimeError) as error:  # the critic may be anyone's; training goes on
+            tqdm.write(f"No Lipschitz measures for this critic: {error}")
+            self.measures = False
+        else:
+            self.write(found._asdict())
