@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import dudley_fast as df
 from dudley_fast.train import Recipe, Trainer
+from dudley_fast.train.data import Batches, load_images
 
 from .variants import (
     OURS,
@@ -142,10 +145,30 @@ def scaling(setting: Setting, batch: int = 64) -> Case:
         return run
 
     others = {f"{OURS}, one thread": on_one_thread, f"{OURS}, 10 x the batch": large[OURS]}
-    variants = {"eager": small["eager"], OURS: small[OURS], **others}
+    variants = {OURS: small[OURS], **others}
     return Case(
-        "Scaling of the critic step with R1", batch, variants, 12, list(others)[1:], "scaling"
+        "Scaling of the critic step with R1", batch, variants, 9, list(others)[1:], "scaling"
     )
+
+
+def chores(setting: Setting, folder: Path, batch: int = 64) -> Case:
+    """Loading a batch and certifying a critic, beside the smallest training iteration."""
+    np.save(
+        folder / "images.npy",
+        np.random.default_rng(0).integers(256, size=(800 * batch, 28, 28), dtype=np.uint8),
+    )
+    batches = Batches(load_images(folder / "images.npy").train, batch, 1, 0, setting.device)
+    dealt, critic = batches.between(0, 10**9), df.models.dudley_critic()
+    networks = df.models.dudley_generator(32, 1), df.models.dudley_critic(32, 1)
+    trainer, images = Trainer(*networks), next(dealt)
+    others: dict[str, Callable[[], Work]] = {
+        "loading its batch": lambda: lambda: [next(dealt)],
+        "lipschitz_bound of the 64 x 64 critic": lambda: (
+            lambda: [torch.tensor(df.lipschitz_bound(critic, (3, 64, 64)).upper)]
+        ),
+    }
+    variants = {OURS: lambda: lambda: [trainer.step(images).loss], **others}
+    return Case("Beside an iteration at 32 x 32", batch, variants, 3, list(others), "scaling")
 
 
 def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:

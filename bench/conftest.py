@@ -43,6 +43,12 @@ def gpu_sized(request: pytest.FixtureRequest) -> None:
         pytest.skip("sized for a GPU")
 
 
+@pytest.fixture
+def on_a_cpu() -> None:
+    if DEVICE.type != "cpu":
+        pytest.skip("for a CPU")
+
+
 def results_so_far(config: pytest.Config) -> dict[str, Any]:
     return {"environment": environment(DEVICE), "benchmarks": config.stash.get(RECORDS, [])}
 
@@ -58,7 +64,7 @@ def run(
         # pytest-benchmark times one function, so the other variants take their turns in its setup.
         rounds = config.getoption("--rounds") or race.rounds_that_fit()
         benchmark.pedantic(lambda: race.time(OURS), setup=race.time_others, rounds=rounds)
-        if not race.times["eager"]:  # under --benchmark-disable
+        if not all(race.times.values()):  # under --benchmark-disable
             race.time_others()
         record = race.record()
         benchmark.extra_info.update(record, calls_a_round=race.calls[OURS])

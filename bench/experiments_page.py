@@ -108,8 +108,10 @@ def publish(out: Path, docs: Path) -> None:
         )
     sections = [
         "# Experiments: results",
-        "Drawn by `python -m bench.experiments`. [Experiments](experiments.md) gives the method, and reads them.",
-        f"{setting['hardware']} a run; torch {setting['versions']['torch']}; commit {setting['commit']}; seed 0.",
+        "Drawn by `python -m bench.experiments`. "
+        "[Experiments](experiments.md) gives the method, and reads them.",
+        f"{setting['hardware']} a run; torch {setting['versions']['torch']}; "
+        f"commit {setting['commit']}; seed 0.",
         *("## MNIST", markdown(mnist, text_columns=2), "![MNIST samples](experiments-mnist.png)"),
         *("## The default recipe over time", markdown(course, text_columns=1)),
         "## Lipschitz bounds, with and without the variance penalty",

@@ -99,9 +99,11 @@ def prepare(
             work = build()
             results = first_results(work)
             expected = results if expected is None else expected
-            error = float((results - expected).norm() / expected.norm())
-            limit = math.inf if name in case.inexact else PARITY_LIMITS[setting.precision]
-            assert error < limit, f"{name} is {error:.2g} from eager"
+            error = math.inf
+            if results.shape == expected.shape:
+                error = float((results - expected).norm() / expected.norm())
+            right = error < PARITY_LIMITS[setting.precision]
+            assert right or name in case.inexact, f"{name} is {error:.2g} from eager"
             for _ in range(4 if setting.device.type == "cuda" else 0):  # past a graph's capture
                 work()
             works[name], errors[name] = work, error
@@ -138,12 +140,12 @@ class Race:
 
     def record(self) -> dict[str, Any]:
         with FlopCounter() as counter:
-            self.works["eager"]()
+            self.works.get("eager", list)()
         variants = {
             name: {
                 "seconds": statistics.median(times) / self.case.steps.get(name, 1),
                 "fastest_seconds": min(times) / self.case.steps.get(name, 1),
-                "error": self.errors[name],
+                "error": self.errors[name] if self.errors[name] < math.inf else None,
                 # A graph allocates at capture, so a replay shows nothing.
                 "peak_bytes": None
                 if "graph" in name

@@ -32,7 +32,7 @@ def table_apart(record: dict[str, Any]) -> str:
     extra = ["x our time", "x our memory"] if scaling else ["gradient error"]
     rows = [[f"{record['case']}, {record['precision']}", "ms a step", "peak MB", *extra]]
     for name, each in record["variants"].items():
-        ratios = [f"{each[key] / ours[key]:.2f}" for key in ("seconds", "peak_bytes")]
+        ratios = [f"{each[key] / ours[key]:.3g}" for key in ("seconds", "peak_bytes")]
         figures = f"{each['seconds'] * 1e3:.1f}", f"{each['peak_bytes'] / 1e6:.1f}"
         rows.append([name, *figures, *(ratios if scaling else [f"{each['error']:.1e}"])])
     return markdown(rows, text_columns=1)

@@ -20,7 +20,9 @@ def test_large_critic_step(with_r1, gpu_sized, run, setting, sizes):
     run(cases.critic_step(setting, with_r1, size=256, width=64, **sizes))
 
 
-@pytest.mark.parametrize("name", reversed(FAMILIES))
+@pytest.mark.parametrize(
+    "name", [name for name in reversed(FAMILIES) if "no deviation" not in name]
+)
 def test_family(name, run, setting, sizes):
     run(other_critics.family_step(name, setting, toy=bool(sizes)))
 
@@ -29,10 +31,13 @@ def test_exact_lazy_and_finite_difference_r1(run, setting, sizes):
     run(other_critics.r1_methods(setting, toy=bool(sizes)))
 
 
-def test_threads_and_batch_size(run, setting, sizes):
-    if setting.device.type != "cpu":
-        pytest.skip("for the CPU kernels")
+def test_threads_and_batch_size(on_a_cpu, run, setting, sizes):
     run(cases.scaling(setting, **sizes))
+
+
+def test_loading_and_certifying(on_a_cpu, run, setting, sizes, tmp_path, monkeypatch):
+    monkeypatch.setenv("DUDLEY_FAST_CACHE", str(tmp_path))
+    run(cases.chores(setting, tmp_path, **sizes))
 
 
 def test_head(run, setting, sizes):

@@ -21,7 +21,7 @@ class Case:
     images: int  # real images, or clips, in one call
     # Each builds a function whose first call returns values that must match eager's.
     variants: dict[str, Callable[[], Work]] = field(default_factory=dict)
-    seconds: float = 15  # for all rounds together
+    seconds: float = 12  # for all rounds together
     inexact: Sequence[str] = ()  # variants that do not give eager's result
     apart: str = ""  # a table of its own: "scaling" or "approximations"
     steps: dict[str, int] = field(default_factory=dict)  # where one call holds several

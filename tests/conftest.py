@@ -9,6 +9,8 @@ from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.native import load_extension
 
 from .support import extension
+from .support.command import cli
+from .support.files import GREY, TRAIN, idx, write
 
 # Triton reads this as each kernel is defined, so one process has the GPU or the interpreter.
 if not torch.cuda.is_available():
@@ -122,3 +124,20 @@ def native(device, request):
         module = extension.Recorder(request.getfixturevalue("emulated_extension"))
     with extension.serving_as_native(module):
         yield module
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """A folder of five tiny images, with a test set. Scores on it take few samples."""
+    monkeypatch.setattr("dudley_fast.train.evaluate.PARZEN_SAMPLES", 70)
+    monkeypatch.chdir(tmp_path)
+    return write(tmp_path / "digits", {TRAIN: idx(GREY), "t10k-images-idx3-ubyte": idx(GREY)})
+
+
+@pytest.fixture
+def run(data, tmp_path):
+    assert (
+        cli("train", data, "--steps", 2, "--seed", 3, "--set", "batch_size=4", "--set", "width=4")
+        == 0
+    )
+    return tmp_path / "runs" / "digits"

@@ -93,6 +93,7 @@ QUALIFYING = {
     "a linear layer on channels": lambda m, x: F.linear(
         x.permute(0, 2, 3, 1), m.conv.weight[..., 0, 0], m.conv.bias
     ).permute(0, 3, 1, 2),
+    "noise": lambda m, x: m.conv(x) + 0.1 * torch.randn_like(x),
     "maxout": lambda m, x: torch.maximum(m.conv(x), x),
     "a view of a conv": lambda m, x: m.conv(x).view(len(x), 4, 4, 9),
     "pixel shuffles": lambda m, x: F.pixel_unshuffle(F.pixel_shuffle(m.conv(x), 2), 2),

@@ -6,37 +6,23 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dudley_fast.backends.aten import AtenBackend
-from dudley_fast.cli import main
-from dudley_fast.metrics import parzen_score
-from dudley_fast.train import run as run_module
-from dudley_fast.train.data import load_images
 
-from .test_data import IMAGES, TRAIN, idx, write
-
-
-def cli(*words):
-    return main([str(word) for word in words])
-
-
-@pytest.fixture
-def data(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_module, "BATCH_SIZE", 4)
-    monkeypatch.setattr(run_module, "PARZEN_SAMPLES", 70)
-    monkeypatch.chdir(tmp_path)
-    return write(tmp_path / "digits", {TRAIN: idx(IMAGES), "t10k-images-idx3-ubyte": idx(IMAGES)})
-
-
-@pytest.fixture
-def run(data, tmp_path):
-    assert cli("train", data, "--steps", 2, "--seed", 3, "--device", "cpu") == 0
-    return tmp_path / "runs" / "digits"
+from .support.command import assert_same_run, cli
+from .support.files import COLOUR, GREY, TRAIN, idx, pictures, write
 
 
 def test_train_leaves_a_checkpoint_pictures_and_a_score(capsys, run):
     names = {"checkpoint.pt", "real.png", "samples-000002.png", "summary.json"}
-    assert {path.name for path in run.iterdir()} == names
+    assert {path.name for path in run.iterdir()} >= names | {"curves.png", "metrics.jsonl"}
+    logged = {}
+    for line in (run / "metrics.jsonl").read_text().splitlines():
+        logged |= json.loads(line)
+    board = EventAccumulator(str(run)).Reload()
+    for name in ("gap", "r1", "variance", "multiplier", "critic_grad_norm", "lipschitz_upper"):
+        assert board.Scalars(name)[-1].value == pytest.approx(logged[name], rel=1e-5)
     assert np.isfinite(json.loads((run / "summary.json").read_text())["parzen_score"])
     printed = capsys.readouterr()
     assert "Parzen score" in printed.out
@@ -47,7 +33,7 @@ def test_checkpoint_format_1_has_its_documented_contents(run):
     state = torch.load(run / "checkpoint.pt", weights_only=True)
     assert [state.pop(key) for key in ("format", "step", "seed", "frame")] == [1, 2, 3, [1, 6, 7]]
     assert set(state) == {
-        *("fingerprint", "cpu_random", "cuda_random", "objective", "generator", "critic"),
+        *("recipe", "size", "images", "fingerprint", "random", "objective", "generator", "critic"),
         *("generator_optimiser", "critic_optimiser"),
     }
     assert list(state["critic"]) == [
@@ -58,12 +44,35 @@ def test_checkpoint_format_1_has_its_documented_contents(run):
     assert convs == ["2.weight", "5.weight", "8.weight", "11.weight"]
 
 
-def test_resuming_is_exact(run, data):
-    assert cli("train", data, "--steps", 4, "--resume", "--device", "cpu") == 0
-    assert cli("train", data, "--steps", 4, "--seed", 3, "--out", "whole", "--device", "cpu") == 0
-    resumed, whole = (torch.load(f"{folder}/checkpoint.pt") for folder in (run, "whole"))
-    for part in ("generator", "critic", "objective"):
-        torch.testing.assert_close(resumed[part], whole[part], rtol=0, atol=0)
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--set average=0.9",
+        "--recipe wgan-gp --set critic_steps=2",
+        "--recipe gan",
+        "--recipe 10r1-1dv",
+    ],
+)
+def test_resuming_is_exact(options, data, monkeypatch):
+    monkeypatch.setattr("dudley_fast.train.records.MEASURED_SAMPLES", 4)
+    options = *options.split(), "--set", "batch_size=4", "--set", "width=2", "--seed", 3
+    assert cli("train", data, "--out", "parts", "--steps", 2, *options) == 0
+    assert cli("train", data, "--out", "parts", "--steps", 4, "--resume") == 0
+    assert cli("train", data, "--out", "whole", "--steps", 4, *options) == 0
+    assert_same_run("parts", "whole")
+
+
+def test_a_folder_of_fewer_pictures_than_a_batch_and_overwriting(data, tmp_path):
+    folder = write(tmp_path / "few", pictures(COLOUR[:2]))
+    for steps, more in ((2, []), (1, ["--overwrite"])):
+        assert cli("train", folder, "--out", "r", "--steps", steps, "--set", "width=2", *more) == 0
+        (tmp_path / "r/mine.txt").touch()
+    assert [path.name for path in sorted(tmp_path.glob("r/s*"))] == [
+        "samples-000001.png",
+        "summary.json",
+    ]
+    assert cli("sample", "r", "--out", "a.npz") == 0
+    assert np.load("a.npz")["images"].shape == (64, 6, 7, 3)
 
 
 def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
@@ -93,6 +102,13 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
         ("train digits --resume --seed 4", "started with 3"),
         ("train other --resume --out runs/digits", "other images"),
         ("train digits --out runs/digits/real.png", "must be a folder"),
+        ("train digits --resume --set lr=0.5", "lr is 0.5, but the run was started with 0.001"),
+        ("train digits --overwrite --set rate=1", "no such setting"),
+        ("train digits --overwrite --set beta1=1", "beta1 must be at least 0 and below 1"),
+        ("train digits --overwrite --set bound=sigmoid", "one of linear, tanh, softplus, none"),
+        ("train nowhere --overwrite --out runs/digits", "nowhere does not exist"),
+        ("eval runs/digits", "the data's are (1, 28, 28)"),
+        ("eval runs/digits digits --inception nowhere.pth", "nowhere.pth is not a file"),
         ("sample digits", "not a run"),
         ("sample runs/digits/real.png", "damaged"),
         ("sample runs/digits --out a.jpg", ".png or .npz"),
@@ -100,7 +116,7 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
     ],
 )
 def test_a_mistake_gets_one_line_and_loses_nothing(words, message, run, tmp_path, capsys):
-    write(tmp_path / "other", {TRAIN: idx(IMAGES + 1)})
+    write(tmp_path / "other", {TRAIN: idx(GREY + 1)})
     before = (run / "checkpoint.pt").read_bytes()
     capsys.readouterr()
     assert cli(*words.split()) == 1
@@ -118,7 +134,7 @@ def test_a_failing_run_keeps_its_last_checkpoint(fault, run, data, monkeypatch, 
         monkeypatch.setattr(AtenBackend, "tangent_seed", lambda self, x, *rest: x * torch.nan)
     else:
         monkeypatch.setattr("os.fsync", full_disk)
-    assert cli("train", data, "--steps", 3, "--resume", "--device", "cpu") == 1
+    assert cli("train", data, "--steps", 3, "--resume") == 1
     assert fault in capsys.readouterr().err
     assert torch.load(run / "checkpoint.pt")["step"] == 2
 
@@ -133,12 +149,6 @@ def test_doctor_explains_each_back_end_and_notices_a_wrong_one(capsys, monkeypat
     monkeypatch.setattr(AtenBackend, "tangent_seed", lambda self, x, *rest: x)
     assert cli("doctor") == 1
     assert "WRONG" in capsys.readouterr().out
-
-
-def test_real_digits_have_their_known_parzen_score(mnist):
-    train, test = load_images(mnist)
-    score = parzen_score(train[:16_000] / 255, train[-1000:] / 255, test[::5] / 255)
-    assert score.nats == pytest.approx(261, abs=4)
 
 
 @pytest.mark.end_to_end

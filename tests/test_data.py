@@ -1,93 +1,292 @@
-"""IDX files as people have them, batches, and the Parzen score."""
+"""Data as people have it, its cache, and batches."""
 
 import gzip
-import math
+import os
 import struct
+import subprocess
+import sys
+import zlib
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageCms
 
-from dudley_fast.metrics import parzen_score
-from dudley_fast.train.data import Batches, Frame, load_images
-from dudley_fast.train.errors import RunError
+from dudley_fast.train import RunError
+from dudley_fast.train.data import Batches, Frame, cache, load_images
 
-IMAGES = torch.arange(5 * 6 * 7, dtype=torch.uint8).view(5, 6, 7)
-TRAIN = "train-images-idx3-ubyte"
+from .support.files import (
+    COLOUR,
+    GREY,
+    TRAIN,
+    header,
+    idx,
+    npy,
+    picture,
+    pictures,
+    saved,
+    tarred,
+    write,
+    zipped,
+)
+
+LITTER = {
+    "notes.txt": b"x",
+    "labels.csv": b"1,2",
+    ".DS_Store": b"x",
+    "Thumbs.db": b"x",
+    "._0.png": b"resource fork",
+    "0.png:Zone.Identifier": b"x",
+    "__MACOSX/0.png": b"x",
+    ".ipynb_checkpoints/0-checkpoint.png": picture(GREY[0]),
+}
+FROM_GREY = {
+    "IDX": {TRAIN: idx(GREY), "train-labels-idx1-ubyte": header(5) + bytes(5), **LITTER},
+    "IDX, gzipped": {f"{TRAIN}.gz": gzip.compress(idx(GREY))},
+    "IDX, unpacked in place": {f"{TRAIN}.gz": idx(GREY)},
+    "IDX, capitals": {"TRAIN-IMAGES.IDX3-UBYTE": idx(GREY)},
+    "IDX, second download": {f"{TRAIN} (1).gz": gzip.compress(idx(GREY))},
+    "IDX, torchvision": {
+        f"MNIST/raw/{TRAIN}": idx(GREY),
+        f"MNIST/raw/{TRAIN}.gz": gzip.compress(idx(GREY)),
+    },
+    "IDX, Kaggle": {
+        "archive.zip": zipped({f"{TRAIN}/{TRAIN}": idx(GREY), "train-images.idx3-ubyte": idx(GREY)})
+    },
+    "a folder": pictures(GREY) | LITTER,
+    "nested folders": pictures(GREY, "a b/ü {}/x.PNG"),
+    "another extension": pictures(GREY, "{}.JPG"),
+    "grey saved as colour": pictures(GREY[..., None].repeat(3, -1)),
+    "16 bits": pictures(GREY.astype(np.uint16) * 257),
+    "16-bit TIFF": {
+        f"{k}.tif": picture(g.astype(">u2") * np.uint16(257), "TIFF") for k, g in enumerate(GREY)
+    },
+    "float TIFF": {f"{k}.tiff": picture(g / np.float32(255), "TIFF") for k, g in enumerate(GREY)},
+    "a palette": {f"{k}.gif": picture(g, "GIF") for k, g in enumerate(GREY)},
+    "a zip": {"x.ZIP": zipped(pictures(GREY, "a/{}/b.png") | LITTER)},
+    "a zip from Windows": {"x.zip": zipped(pictures(GREY, "a\\{}.png"))},
+    "a tar": {"x.tar.gz": tarred(pictures(GREY, "./a/{}.png") | LITTER)},
+    "beside a run": pictures(GREY)
+    | {"runs/a/checkpoint.pt": b"", "runs/a/real.png": picture(COLOUR[0])},
+    "npy": {"images.npy": npy(GREY), "labels.npy": npy(np.arange(5))},
+    "npy, 0 to 1": {"x.npy": npy(GREY[:, None] / 255)},
+    "npy, -1 to 1": {"x.npy": npy((GREY[..., None] / 127.5 - 1).astype(">f4"))},
+    "npy, floats to 255": {"x.npy": npy(GREY.astype(np.float16))},
+    "npy, int64 by columns": {"x.npy": npy(np.asfortranarray(GREY.astype(np.int64)))},
+    "npz": {"x.npz": saved(lambda file: np.savez_compressed(file, GREY, labels=np.arange(5)))},
+}
 
 
-def header(*shape):
-    return bytes([0, 0, 8, len(shape)]) + struct.pack(f">{len(shape)}I", *shape)
+@pytest.fixture
+def load(tmp_path):
+    return lambda files, size=None: load_images(write(tmp_path / "data", files), size)
 
 
-def idx(images):
-    return header(*images.shape) + images.contiguous().numpy().tobytes()
-
-
-def write(folder, files):
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-    return folder
+@pytest.mark.parametrize("name", FROM_GREY)
+def test_every_usual_form_gives_the_same_images(name, load):
+    images = load(FROM_GREY[name])
+    assert np.array_equal(images.train.array, GREY[:, None])
+    assert images.train.fingerprint == zlib.crc32(GREY.data)
+    assert images.test is None
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        {TRAIN: idx(IMAGES), "train-labels-idx1-ubyte": header(5) + bytes(5), "notes.txt": b"x"},
-        {f"{TRAIN}.gz": gzip.compress(idx(IMAGES))},
-        {f"{TRAIN}.gz": idx(IMAGES)},
-        {"TRAIN-IMAGES.IDX3-UBYTE": idx(IMAGES)},
-        {f"{TRAIN} (1).gz": gzip.compress(idx(IMAGES))},
-        {f"MNIST/raw/{TRAIN}": idx(IMAGES), f"MNIST/raw/{TRAIN}.gz": gzip.compress(idx(IMAGES))},
-        {f"{TRAIN}/{TRAIN}": idx(IMAGES), "train-images.idx3-ubyte": idx(IMAGES)},
-        {TRAIN: idx(IMAGES), f"._{TRAIN}": b"resource fork", f"{TRAIN}.gz:Zone.Identifier": b"x"},
-    ],
-    ids=[
-        "plain",
-        "gzip",
-        "unpacked in place",
-        "capitals",
-        "second download",
-        "torchvision",
-        "kaggle",
-        "litter",
+        {"train.idx": idx(COLOUR), "test.idx": idx(COLOUR[:2])},
+        pictures(COLOUR, "train/a/{}.png") | pictures(COLOUR[:2], "test/a/{}.png"),
+        {
+            "x.npz": saved(
+                lambda f: np.savez(f, x_train=COLOUR, y_train=np.arange(5), x_test=COLOUR[:2])
+            )
+        },
+        {"train.npy": npy(COLOUR.transpose(0, 3, 1, 2)), "test.npy": npy(COLOUR[:2])},
     ],
 )
-def test_every_usual_folder_gives_the_same_images(files, tmp_path):
-    images = load_images(write(tmp_path, files))
-    assert torch.equal(images.train, IMAGES[:, None])
-    assert images.test is None
+def test_colour_images_and_a_test_set(files, load):
+    images = load(files)
+    assert np.array_equal(images.train.array, COLOUR.transpose(0, 3, 1, 2))
+    assert np.array_equal(images.test.array, images.train.array[:2])
 
 
-def test_colour_images_and_a_test_file(tmp_path):
-    colour = IMAGES.view(5, 2, 7, 3)
-    images = load_images(write(tmp_path, {"train.idx": idx(colour), "test.idx": idx(colour[:2])}))
-    assert torch.equal(images.train, colour.permute(0, 3, 1, 2))
-    assert torch.equal(images.test, images.train[:2])
+@pytest.mark.parametrize("pack", [dict, lambda files: {"cifar-10-binary.tar.gz": tarred(files)}])
+def test_cifars_binary_batches(pack, load):
+    records = np.random.default_rng(0).integers(256, size=(6, 3073), dtype=np.uint8)
+    names = "data_batch_1.bin", "data_batch_2.bin", "test_batch.bin"
+    files = {
+        f"cifar/{name}": part.tobytes()
+        for name, part in zip(names, np.split(records, 3), strict=True)
+    }
+    train, test = load(pack(files))
+    assert np.array_equal(
+        np.concatenate([train.array, test.array]), records[:, 1:].reshape(6, 3, 32, 32)
+    )
+    assert len(test) == 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_orientation_tag_is_followed(orientation, load):
+    # How a camera must store an upright picture for each tag.
+    stored = [
+        lambda a: a,
+        np.fliplr,
+        lambda a: np.rot90(a, 2),
+        np.flipud,
+        lambda a: a.swapaxes(0, 1),
+        np.rot90,
+        lambda a: np.rot90(a, 2).swapaxes(0, 1),
+        lambda a: np.rot90(a, -1),
+    ][orientation - 1](COLOUR[0])
+    (exif := Image.Exif())[0x0112] = orientation
+    kinds = {"a.png": ("PNG", {}), "b.webp": ("WEBP", {"lossless": True}), "c.tif": ("TIFF", {})}
+    files = {
+        name: picture(stored.copy(), kind, exif=exif, **more)
+        for name, (kind, more) in kinds.items()
+    }
+    assert np.array_equal(load(files).train.array, COLOUR[[0, 0, 0]].transpose(0, 3, 1, 2))
+
+
+def flat(mode, colour):
+    return Image.new(mode, (8, 8), colour)
+
+
+def with_palette():
+    image = flat("P", 1)
+    image.putpalette([0, 0, 0, 9, 9, 9])
+    return image
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("data", "shown"),
     [
-        ({}, "no IDX file of training images"),
-        ({TRAIN: b""}, "not an IDX file"),
-        ({TRAIN: b"<html>404</html>"}, "not an IDX file"),
-        ({TRAIN: idx(IMAGES)[:10]}, "cut short"),
-        ({TRAIN: idx(IMAGES)[:-1]}, "cut short of the 5 images"),
-        ({TRAIN: idx(IMAGES) + b"\0"}, "has data after"),
-        ({TRAIN: gzip.compress(idx(IMAGES))[:-6]}, "cut short"),
-        ({TRAIN: header(0, 28, 28)}, "holds no images"),
-        ({TRAIN: header(1, 300, 28)}, "limit is 256"),
-        ({TRAIN: header(2**31, 28, 28)}, "limit is 16 GiB"),
-        ({TRAIN: header(1, 3, 28, 28)}, "28 channels"),
-        ({f"a-{TRAIN}": idx(IMAGES), f"b-{TRAIN}": idx(IMAGES)}, "several data sets"),
-        ({f"MNIST/{TRAIN}": idx(IMAGES), f"Fashion/{TRAIN}": idx(IMAGES)}, "several data sets"),
-        ({TRAIN: idx(IMAGES), "t10k-images-idx3-ubyte": idx(IMAGES[:, :3])}, "different shapes"),
+        (picture(flat("RGBA", (255, 0, 0, 0))), (255, 255, 255)),
+        (picture(flat("RGBA", (255, 0, 0, 128))), (255, 127, 127)),
+        (picture(flat("LA", (0, 51))), (204, 204, 204)),
+        (picture(with_palette(), transparency=1), (255, 255, 255)),
+        (picture(flat("RGB", (1, 2, 3)), transparency=(1, 2, 3)), (255, 255, 255)),
+        (picture(flat("1", 1)), (255, 255, 255)),
+        (picture(flat("CMYK", (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (picture(flat("RGB", (200, 30, 90)), "JPEG", progressive=True, quality=98), (200, 30, 90)),
+        (picture(flat("RGB", (200, 30, 90)), "BMP"), (200, 30, 90)),
+        (picture(flat("RGB", (200, 30, 90)), icc_profile=b"damaged"), (200, 30, 90)),
+        # A profile with red and blue exchanged.
+        (
+            picture(
+                flat("RGB", (200, 30, 90)),
+                icc_profile=SRGB.replace(b"rXYZ", b"****")
+                .replace(b"bXYZ", b"rXYZ")
+                .replace(b"****", b"bXYZ"),
+            ),
+            (90, 30, 200),
+        ),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
-def test_a_bad_folder_is_refused_with_its_cause(files, message, tmp_path):
+def test_an_image_reads_as_it_displays(data, shown, load):
+    images = load({"a.png": data, "b.png": picture(flat("RGB", "red"))}).train.array
+    assert np.abs(images[0].reshape(3, -1).T.astype(int) - shown).max() <= 2
+
+
+def test_other_sizes_are_cropped_to_their_middle_and_scaled(load):
+    wide = np.zeros((100, 300, 3), np.uint8)
+    wide[:, 90:210, 0] = 255
+    files = pictures([wide, wide.swapaxes(0, 1).copy(), wide[:1, 150:151]])
+    for size, side in ((None, 64), (128, 128)):
+        images = load(files, size).train.array
+        assert images.shape == (3, 3, side, side)
+        assert (images[:, 0] == 255).all()
+
+
+def huge_png():
+    data = bytearray(picture(GREY[0]))
+    data[16:24] = struct.pack(">II", 20_000, 5000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+NOISE = np.random.default_rng(0).integers(256, size=(3, 40, 40, 3), dtype=np.uint8)
+BAD = [
+    ({}, "holds no images"),
+    (LITTER, "holds no images"),
+    ({"x.zip": zipped({"a.txt": b""})}, "x.zip holds no images"),
+    (pictures(GREY) | {"a/bad.png": b""}, "bad.png cannot be read"),
+    (pictures(GREY) | {"page.jpg": b"<html>404</html>"}, "page.jpg cannot be read"),
+    (pictures(GREY) | {"half.jpg": picture(NOISE[0], "JPEG")[:-300]}, "half.jpg .* truncated"),
+    (pictures(GREY) | {"phone.HEIC": b"x"}, "phone.HEIC .* not in a supported format"),
+    ({"x.zip": zipped({"a/half.png": picture(NOISE[0])[:-900]})}, "x.zip: a/half.png cannot"),
+    ({"big.png": huge_png()}, "big.png is past the limit of 80 megapixels"),
+    ({"x.zip": zipped(pictures(NOISE))[:-30]}, "x.zip is cut short"),
+    ({"x.tgz": tarred(pictures(NOISE))[:-900]}, "x.tgz is cut short"),
+    ({"x.tar": tarred(pictures(NOISE), "w")[:5632]}, "x.tar is cut short"),
+    ({"x.tar": tarred({"../a.png": b""}, "w")}, "outside the destination"),
+    ({TRAIN: b"<html>404</html>"}, "not an IDX file"),
+    ({TRAIN: idx(GREY)[:10]}, "cut short"),
+    ({TRAIN: idx(GREY)[:-1]}, "cut short of the 5 images"),
+    ({TRAIN: idx(GREY) + b"\0"}, "has data after"),
+    ({TRAIN: gzip.compress(idx(GREY))[:-6]}, "cut short"),
+    ({TRAIN: header(0, 28, 28)}, "holds no images"),
+    ({TRAIN: header(2**31, 28, 28)}, "limits are 1 TiB"),
+    ({f"MNIST/{TRAIN}": idx(GREY), f"Fashion/{TRAIN}": idx(GREY)}, "several data sets"),
+    ({TRAIN: idx(GREY), "t10k-images-idx3-ubyte": idx(GREY[:, :3])}, "different shapes"),
+    ({"data_batch_1.bin": bytes(3000)}, "cut short"),
+    ({"data_batch_1": b"pickle"}, "use its binary version"),
+    ({"x.npy": npy(GREY)[:-1]}, "cut short"),
+    ({"x.npy": npy(GREY.reshape(5, -1))}, r"has shape \(5, 42\)"),
+    ({"x.npy": npy(np.zeros((2, 3, 8, 3)))}, "could both hold"),
+    ({"x.npy": npy(GREY / 40 - 2)}, "values from -2"),
+    ({"x.npy": npy(GREY * np.nan)}, "values from nan"),
+    ({"x.npy": npy(GREY.astype(object))}, "holds object"),
+    ({"x.npz": saved(lambda file: np.savez(file, a=GREY, b=GREY))}, "several data sets"),
+]
+
+
+@pytest.mark.parametrize(("files", "message"), BAD, ids=[message for _, message in BAD])
+def test_bad_data_is_refused_with_its_cause_and_leaves_no_cache(files, message, load, tmp_path):
     with pytest.raises(RunError, match=message):
-        load_images(write(tmp_path, files))
+        load(files)
+    assert not [path for path in (tmp_path / "cache/data").iterdir() if path.is_dir()]
+
+
+def test_the_cache_is_reused_until_a_file_changes(load, tmp_path, monkeypatch):
+    decodes, decode = [], cache.decode
+    monkeypatch.setattr(cache, "decode", lambda *args: decodes.append(1) or decode(*args))
+    files = {f"{k}.bmp": picture(image, "BMP") for k, image in enumerate(GREY)}
+    load(files)
+    load({"notes.txt": b"new"})
+    assert len(decodes) == 1
+
+    first = tmp_path / "data/0.bmp"
+    times = first.stat().st_atime_ns, first.stat().st_mtime_ns
+    first.write_bytes(files["4.bmp"])  # of the same size, and then of the same date
+    os.utime(first, ns=times)
+    assert np.array_equal(load({}).train.array[0, 0], GREY[4])
+    first.unlink()
+    assert len(load({}).train) == 4
+    (stored,) = tmp_path.glob("cache/data/*/train")
+    stored.write_bytes(bytes(9))
+    assert np.array_equal(load({}).train.array[:, 0], GREY[1:])
+    assert len(decodes) == 4
+
+
+MEMORY = """
+import resource, sys, torch
+from dudley_fast.train.data import Batches, load_images
+for path in sys.argv[1:]:
+    batches = Batches(load_images(path).train, 64, 1, 0, torch.device("cpu"))
+    assert sum(map(len, batches.between(0, 500))) == 32_000
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+"""
+
+
+def test_memory_stays_flat_from_50_000_to_500_000_images(tmp_path):
+    paths = [tmp_path / f"{count}.npy" for count in (50_000, 500_000)]
+    for path in paths:
+        np.lib.format.open_memmap(path, "w+", np.uint8, (int(path.stem), 20, 20))[-1] = 255
+    small, large = map(int, subprocess.check_output([sys.executable, "-c", MEMORY, *paths]).split())
+    assert large - small < 30  # MiB, where the pixels take 172 more
 
 
 @pytest.mark.parametrize(("height", "width", "size"), [(28, 28, 32), (6, 7, 32), (33, 20, 64)])
@@ -99,15 +298,10 @@ def test_cropping_undoes_padding(height, width, size):
 
 @pytest.mark.parametrize("count", [3, 10])
 def test_each_epoch_deals_every_image_once_even_below_a_batch(count):
-    batches = Batches(torch.arange(count), 4, seed=0, device=torch.device("cpu"))
-    dealt = torch.cat([batches[step] for step in range(count)])
+    batches = Batches(
+        torch.utils.data.TensorDataset(torch.arange(count)), 4, 1, 0, torch.device("cpu")
+    )
+    dealt = torch.cat(list(batches.between(0, count)))
     assert all(sorted(epoch) == list(range(count)) for epoch in dealt.view(4, count).tolist())
     assert len(dealt.view(4, count).unique(dim=0)) > 1
-    assert torch.equal(batches[1], dealt[4:8])
-
-
-def test_the_parzen_score_of_a_gaussian_around_one_sample():
-    images = 0.5 + 0.1 * torch.randn(4000, 1, 3, 3)
-    nats, width = parzen_score(torch.full((7, 1, 3, 3), 0.5), images[:2000], images[2000:])
-    assert width == pytest.approx(0.1, rel=0.04)
-    assert nats == pytest.approx(-9 / 2 * math.log(2 * math.pi * math.e * 0.01), abs=0.15)
+    assert torch.equal(next(batches.between(1, 2)), dealt[4:8])

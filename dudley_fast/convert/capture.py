@@ -5,6 +5,7 @@ on, an attribute, a mode or a hook has changed, and it replays the code's side e
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FunctionType
@@ -61,7 +62,14 @@ def compiled_entry(backend: Callable[..., Any], dynamic: bool | None = None) -> 
     # Dynamo keeps graphs, limits and shape statistics by code object and by name.
     code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
     own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-    return torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=dynamic)
+    weakref.finalize(compiled, forget, own_entry).atexit = False
+    return compiled
+
+
+def forget(function: FunctionType) -> None:
+    """Dynamo's cache lies outside the garbage collector's sight."""
+    torch._C._dynamo.eval_frame.reset_code(function.__code__)
 
 
 class Captured(NamedTuple):
@@ -81,12 +89,13 @@ def captured_graph(model: nn.Module, x: Tensor) -> Captured:
 
         return run
 
+    compiled = compiled_entry(keep, dynamic=False)
     try:
         with torch._dynamo.config.patch(SETTINGS):
-            result = compiled_entry(keep, dynamic=False)(model, called_on_a_copy, (x,), {})
+            result = compiled(model, called_on_a_copy, (x,), {})
     except Exception as error:
         raise CaptureError(error) from error
-    ((graph, inputs, outputs),) = calls
+    graph, inputs, outputs = calls.pop()  # Dynamo keeps `keep` for good
     places = {id(output): k for k, output in enumerate(outputs)}
     return Captured(graph, inputs, [places[id(y)] for y in tree_leaves(result) if id(y) in places])
 

@@ -16,8 +16,9 @@ from ...autograd.library import LAYER
 NAMESPACES = (torch, F, torch._C._nn, operator)
 IN_PLACE_OPERATORS = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
 SYNONYMS = IN_PLACE_OPERATORS | {"truediv": "div", "concat": "cat", "concatenate": "cat"}
-# These read only the shape or type of their last tensor.
-QUERIES = {"size", "view_as", "reshape_as", "expand_as", "type_as"}
+# These read only the shape or type of their first tensor, and these only that of their second.
+QUERIES = {"size", "zeros_like", "ones_like", "rand_like", "randn_like", "new_zeros", "new_ones"}
+IMITATIONS = {"view_as", "reshape_as", "expand_as", "type_as"}
 
 
 def spelled_name(node: Node) -> str | None:
@@ -61,8 +62,8 @@ def storages(node: Any) -> set[int]:
 def value_inputs(node: Node) -> list[Node]:
     """The inputs whose values count, and not just their shapes."""
     if op_name(node) in QUERIES:
-        return [] if op_name(node) == "size" else [operand(node)]
-    return node.all_input_nodes
+        return []
+    return [operand(node)] if op_name(node) in IMITATIONS else node.all_input_nodes
 
 
 def is_in_place(node: Node) -> bool:

@@ -49,7 +49,8 @@ def with_channels_last(
         raise RunError(f"{file.place} holds no images")
     if math.prod(shape) * size > MAX_BYTES or math.prod(sorted(shape[1:])[-2:]) > MAX_PIXELS:
         raise RunError(
-            f"{file.place} has shape {shape}; the limits are 1 TiB and {MAX_PIXELS // 10**6} megapixels"
+            f"{file.place} has shape {shape}; "
+            f"the limits are 1 TiB and {MAX_PIXELS // 10**6} megapixels"
         )
     if len(shape) == 3:
         return lambda chunk: chunk[..., None]

@@ -1,0 +1,96 @@
+"""The scores of generated images, and `dudley-fast eval`."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from dudley_fast.metrics import frechet_distance, parzen_score
+from dudley_fast.train.data import load_images
+
+from .support.command import cli
+
+
+def test_the_parzen_score_of_a_gaussian_around_one_sample():
+    images = 0.5 + 0.1 * torch.randn(4000, 1, 3, 3)
+    nats, width = parzen_score(torch.full((7, 1, 3, 3), 0.5), images[:2000], images[2000:])
+    assert width == pytest.approx(0.1, rel=0.04)
+    assert nats == pytest.approx(-9 / 2 * math.log(2 * math.pi * math.e * 0.01), abs=0.15)
+
+
+def test_real_digits_have_their_known_parzen_score(mnist):
+    train, test = (torch.tensor(split.array) / 255 for split in load_images(mnist))
+    assert parzen_score(train[:16_000], train[-1000:], test[::5]).nats == pytest.approx(261, abs=4)
+
+
+@pytest.mark.parametrize("count", [4, 50])
+def test_the_frechet_distance_matches_its_formula_also_at_low_rank(count):
+    a, b = (
+        torch.randn(count, 6).double(),
+        1 + torch.randn(count + 3, 6).double() @ torch.randn(6, 6).double(),
+    )
+    roots = torch.linalg.eigvals(a.T.cov() @ b.T.cov()).real.clamp_min(0).sqrt().sum()
+    truth = (a.mean(0) - b.mean(0)).square().sum() + a.var(0).sum() + b.var(0).sum() - 2 * roots
+    assert frechet_distance(a, b) == pytest.approx(float(truth), rel=1e-6)
+    assert frechet_distance(a, a) == pytest.approx(0, abs=1e-9)
+
+
+def scores_of(run):
+    return {
+        row["score"]: row
+        for row in map(json.loads, (run / "scores.jsonl").read_text().splitlines())
+    }
+
+
+def test_eval_prints_and_records_each_score(run, data, capsys):
+    assert cli("eval", run, data) == 0
+    printed, scores = capsys.readouterr().out, scores_of(run)
+    for words in (
+        "Parzen score",
+        "Lipschitz constant",
+        "Dudley distance",
+        "Rademacher",
+        "says nothing",
+    ):
+        assert words in printed
+    assert (
+        scores["parzen"]["value"] == json.loads((run / "summary.json").read_text())["parzen_score"]
+    )
+    assert (scores["parzen"]["samples"], scores["parzen"]["step"]) == (70, 2)
+    assert 0 < scores["lipschitz_lower"]["value"] < scores["lipschitz_upper"]["value"]
+
+
+@pytest.mark.end_to_end
+def test_eval_on_local_feature_models(run, data, capsys):
+    """With random weights, so that no download is needed."""
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+    from transformers import Dinov2Config, Dinov2Model
+
+    Dinov2Model(
+        Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=2)
+    ).save_pretrained("dino")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "load", lambda *_, **__: {})
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_, **__: None)
+        inception = FeatureExtractorInceptionV3("x", ["2048"], feature_extractor_weights_path="x")
+    for weight in (p for p in inception.parameters() if p.ndim == 4):
+        torch.nn.init.kaiming_normal_(weight)
+    torch.save(inception.state_dict(), "inception.pth")
+
+    assert (
+        cli("eval", run, data, "--count", 4, "--dinov2", "dino", "--inception", "inception.pth")
+        == 0
+    )
+    scores = scores_of(run)
+    for name, features in (
+        ("frechet_distance", "dino"),
+        ("fid", "inception.pth"),
+        ("inception_score", "inception"),
+    ):
+        assert 0 < scores[name]["value"] < np.inf
+        assert features in scores[name]["features"]
+        assert (scores[name]["samples"], scores[name]["real_images"]) == (4, 4)
+    assert cli("eval", run, data, "--count", 4, "--inception", run / "real.png") == 1
+    assert "Inception's weights" in capsys.readouterr().err
