@@ -94,6 +94,10 @@ QUALIFYING = {
         x.permute(0, 2, 3, 1), m.conv.weight[..., 0, 0], m.conv.bias
     ).permute(0, 3, 1, 2),
     "noise": lambda m, x: m.conv(x) + 0.1 * torch.randn_like(x),
+    "a bias made by a layer": lambda m, x: (
+        F.conv2d(constant(x, 1, 4, 3, 3), m.conv.weight) + F.conv2d(x, m.conv.weight, padding=1)
+    ),
+    "a weight made by a layer": lambda m, x: F.conv2d(x, m.conv(m.conv.weight).relu()) * 2,
     "maxout": lambda m, x: torch.maximum(m.conv(x), x),
     "a view of a conv": lambda m, x: m.conv(x).view(len(x), 4, 4, 9),
     "pixel shuffles": lambda m, x: F.pixel_unshuffle(F.pixel_shuffle(m.conv(x), 2), 2),

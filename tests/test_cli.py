@@ -1,5 +1,6 @@
 """The `dudley-fast` command."""
 
+import errno
 import json
 
 import numpy as np
@@ -125,15 +126,16 @@ def test_a_mistake_gets_one_line_and_loses_nothing(words, message, run, tmp_path
     assert (run / "checkpoint.pt").read_bytes() == before
 
 
-@pytest.mark.parametrize("fault", ["diverged", "No space left"])
+@pytest.mark.parametrize("fault", ["diverged", "No space left", "left on device. The last good"])
 def test_a_failing_run_keeps_its_last_checkpoint(fault, run, data, monkeypatch, capsys):
     def full_disk(*args):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     if fault == "diverged":
         monkeypatch.setattr(AtenBackend, "tangent_seed", lambda self, x, *rest: x * torch.nan)
     else:
-        monkeypatch.setattr("os.fsync", full_disk)
+        writer = "os.fsync" if fault == "No space left" else "dudley_fast.train.board.Board.append"
+        monkeypatch.setattr(writer, full_disk)
     assert cli("train", data, "--steps", 3, "--resume") == 1
     assert fault in capsys.readouterr().err
     assert torch.load(run / "checkpoint.pt")["step"] == 2

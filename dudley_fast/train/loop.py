@@ -1,5 +1,6 @@
 """`fit`: the training loop, with its checkpoints and records, for any networks and data."""
 
+import errno
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -49,36 +50,27 @@ def fit(
             restore(trainer, load_checkpoint(folder), identity, steps)
         else:
             save(trainer, folder, identity)
-        with Records(folder, trainer, batches) as records:
-            first, started, epoch, rate = trainer.steps, time.perf_counter(), -1, 0.0
-            dealt = batches.between(first, steps)
-            with tqdm(
-                dealt, initial=first, total=steps, unit="step", mininterval=0.5, disable=rank() > 0
-            ) as bar:
-                for images in bar:
-                    if epoch != (epoch := batches.epoch_at(trainer.steps)):
-                        trainer.set_epoch(epoch)
-                    terms, signal_number = trainer.step(images), stop.received()
-                    saves = (
-                        signal_number or trainer.steps % save_every == 0 or trainer.steps == steps
-                    )
-                    # Reading a term waits for the device, so most steps do not.
-                    if saves or trainer.steps % log_every == 0:
-                        if not all(map(math.isfinite, from_all_ranks(terms.loss.item()))):
-                            raise diverged(trainer, "the loss is")
-                        rate = (
-                            (trainer.steps - first) * batches.size / (time.perf_counter() - started)
-                        )
-                        records.log(terms, rate)
-                        bar.set_postfix_str(
-                            f"{rate:,.0f} images/s, gap {terms.gap:.3f}", refresh=False
-                        )
-                    if saves:
-                        save(trainer, folder, identity)
+        records = Records(folder, trainer, batches)
+        first, started, epoch, rate = trainer.steps, time.perf_counter(), -1, 0.0
+        bar = tqdm(initial=first, total=steps, unit="step", mininterval=0.5, disable=rank() > 0)
+        with bar:
+            for step, images in enumerate(batches.between(first, steps), first + 1):
+                if epoch != (epoch := batches.epoch_at(step - 1)):
+                    trainer.set_epoch(epoch)
+                terms, signal_number = trainer.step(images), stop.received()
+                saves = signal_number or step % save_every == 0 or step == steps
+                if saves or step % log_every == 0:  # reading a term waits for the device
+                    if not all(map(math.isfinite, from_all_ranks(terms.loss.item()))):
+                        raise diverged(trainer, "the loss is")
+                    rate = (step - first) * batches.size / (time.perf_counter() - started)
+                    records.log(terms, rate)
+                    bar.set_postfix_str(f"{rate:,.0f} images/s, gap {terms.gap:.3f}", refresh=False)
+                bar.update()
+                if saves:
+                    save(trainer, folder, identity)
                     if signal_number:
-                        raise Stopped(signal_number, trainer.steps)
-                    if saves:
-                        records.picture()
+                        raise Stopped(signal_number, step)
+                    records.picture()
     return rate
 
 
@@ -99,7 +91,14 @@ def claimed(folder: Path, resume: bool, overwrite: bool) -> Iterator[None]:
         check_folder(folder, resume, overwrite)
         for path in run_files(folder) if overwrite and not resume else ():
             path.unlink()
-        yield
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(
+                f"{folder}: {error.strerror}. The last good checkpoint is kept"
+            ) from error
 
 
 def run_files(folder: Path) -> list[Path]:

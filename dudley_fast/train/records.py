@@ -3,14 +3,14 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from .. import critic_measures
+from .board import Board
 from .curves import draw_curves
 from .data import Batches
 from .objective import StepTerms
@@ -25,6 +25,7 @@ RUN_FILES = (
     "real.png",
     "samples-*.png",
     "summary.json",
+    "scores.jsonl",
     "events.out.tfevents.*",
 )
 MEASURED_SAMPLES = 256
@@ -44,35 +45,24 @@ class Records:
     def __init__(self, folder: Path, trainer: Trainer, batches: Batches) -> None:
         self.folder, self.trainer, self.batches = folder, trainer, batches
         self.writes, self.measures = rank() == 0, True
-
-    def __enter__(self) -> Self:
-        if self.writes:
-            # Steps after the checkpoint will be taken again.
-            self.rows = [
-                row for row in read_metrics(self.folder) if row["step"] <= self.trainer.steps
-            ]
-            draft = self.folder / f"{METRICS}.partial"
-            draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
-            draft.replace(self.folder / METRICS)
-            self.board = SummaryWriter(self.folder, purge_step=self.trainer.steps + 1)
-            with torch.random.fork_rng(devices=[]):  # a Dataset may draw random numbers
-                self.real = self.batches.examples(MEASURED_SAMPLES)
-            save_grid(
-                as_bytes(self.batches.shown(signed(self.real[:64]))), self.folder / "real.png"
-            )
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.writes:
-            self.board.close()
+        if not self.writes:
+            return
+        # Steps after the checkpoint will be taken again.
+        self.rows = [row for row in read_metrics(folder) if row["step"] <= trainer.steps]
+        draft = folder / f"{METRICS}.partial"
+        draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        draft.replace(folder / METRICS)
+        self.board = Board(folder, trainer.steps + 1)
+        with torch.random.fork_rng(devices=[]):  # a Dataset may draw random numbers
+            self.real = batches.examples(MEASURED_SAMPLES)
+        save_grid(as_bytes(batches.shown(signed(self.real[:64]))), folder / "real.png")
 
     def write(self, values: dict[str, float]) -> None:
         step = self.trainer.steps
         self.rows.append({"step": step} | {k: v for k, v in values.items() if math.isfinite(v)})
         with (self.folder / METRICS).open("a") as file:
             file.write(json.dumps(self.rows[-1]) + "\n")
-        for name, value in values.items():
-            self.board.add_scalar(name, value, step)
+        self.board.add_scalars(values, step)
 
     def log(self, terms: StepTerms, images_per_second: float) -> None:
         if not self.writes:
@@ -100,7 +90,6 @@ class Records:
             self.measure(signed(self.real).to(trainer.device, fake.dtype), fake.to(trainer.device))
         weights = last_weight(trainer.generator)
         self.board.add_histogram("generator_last_weights", weights, trainer.steps)
-        self.board.flush()
         draw_curves(self.rows, weights, self.folder / "curves.png")
 
     def measure(self, real: Tensor, fake: Tensor) -> None:

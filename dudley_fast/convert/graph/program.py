@@ -50,6 +50,7 @@ class Program:
         with graph.inserting_before():
             self.unit = graph.placeholder("dudley_fast_unit")
 
+        self.successors: dict[Node, Node] = {}
         in_runs = {node for run in runs for link in run for node in link.nodes}
         for node in list(graph.nodes):
             if node in self.varying and node not in in_runs:
@@ -93,7 +94,9 @@ class Program:
 
     def replace(self, old: Node, function: Callable[..., Any], *arguments: Any) -> Node:
         new = self.call(old.next, function, *arguments)
-        new.meta = old.meta
+        new.meta, self.successors[old] = old.meta, new
+        if old in self.varying:
+            self.varying |= {new}
         old.replace_all_uses_with(new, lambda user: user is not new)
         return new
 
@@ -102,9 +105,7 @@ class Program:
         name = op_name(node) or ""
         if (slope := activation_slope(node)) is not None:
             options = slope, is_in_place(node), self.effects.overwritten_later(node)
-            self.varying |= {
-                self.replace(node, calls.rectified, operand(node), self.unit, *options)
-            }
+            self.replace(node, calls.rectified, operand(node), self.unit, *options)
             self.graph.erase_node(node)
         elif name in JOINS:
             terms = list(argument(node, 0, "tensors") if name == "cat" else node.args)
@@ -115,35 +116,40 @@ class Program:
                 else self.call(node, constant_term, term, partner, self.unit)
                 for term in terms
             ]
-            node.args, node.kwargs = (
-                (terms, argument(node, 1, "dim")) if name == "cat" else tuple(terms),
-                {},
-            )
+            node.args = (terms, argument(node, 1, "dim")) if name == "cat" else tuple(terms)
+            node.kwargs = {}
         elif AFFINE.fullmatch(name) and (bias := argument(node, 2, "bias")) is not None:
             if len(node.args) > 2:
                 node.update_arg(2, None)
             else:
                 node.update_kwarg("bias", None)
             later_axes = 0 if name == "linear" else example(node).ndim - 2
-            self.varying |= {self.replace(node, calls.biased, node, self.unit, bias, later_axes)}
+            self.replace(node, calls.biased, node, self.unit, bias, later_axes)
 
     def fuse(self, run: Sequence[Link]) -> None:
         head, tail = run[0].nodes[0], run[-1].nodes[-1]
+        spare = [node for link in run for node in link.replaced]
 
-        def scaled(value: Node | None, link: Link) -> Node | None:
-            if value is None or link.gain == 1:
+        def scaled(value: Node | None, gain: float) -> Node | None:
+            value = value and self.successors.get(value, value)  # it may be another run's result
+            if value is None or gain == 1:
                 return value
-            if op_name(value) == "mul" and isinstance(factor := value.args[-1], float):
+            is_product = op_name(value) == "mul" and not self.effects.is_tangled(value)
+            if (
+                is_product
+                and not is_in_place(value)
+                and isinstance(factor := value.args[-1], float)
+            ):
                 # An equalised learning rate: one pass over the weight serves both factors.
-                link.replaced.append(value)
-                return self.call(value, operator.mul, value.args[0], factor * link.gain)
-            return self.call(tail, operator.mul, value, link.gain)
+                spare.append(value)
+                return self.call(value, operator.mul, value.args[0], factor * gain)
+            return self.call(tail, operator.mul, value, gain)
 
         links = [
             (
-                link.v if link.g else scaled(link.v, link),
-                scaled(link.g, link),
-                scaled(link.bias, link),
+                scaled(link.v, 1 if link.g else link.gain),
+                scaled(link.g, link.gain),
+                scaled(link.bias, link.gain),
                 link.options,
                 link.slope,
             )
@@ -152,7 +158,6 @@ class Program:
         unit = self.unit if head in self.varying else None
         escapes = self.effects.overwritten_later(tail)
         self.replace(tail, calls.fused, operand(head), unit, links, False, escapes)
-        for link in reversed(run):
-            for node in (*reversed(link.nodes), *link.replaced):
-                if not node.users:
-                    self.graph.erase_node(node)
+        for node in reversed([*dict.fromkeys(spare), *(n for link in run for n in link.nodes)]):
+            if not node.users:
+                self.graph.erase_node(node)
