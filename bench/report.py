@@ -26,6 +26,7 @@ PYTHON = sys.executable
 PYTEST = PYTHON, "-m", "pytest", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider"
 PARITY_FILES = (
     "conv_kernels head_kernels weight_norm_kernels kernel_steps precision wide_offsets tuner"
+    " any_critic"
 )
 
 
@@ -45,6 +46,7 @@ class Phase(NamedTuple):
 def phases(scratch: Path, rehearsal: bool, data: Path | None) -> list[Phase]:
     workers = "-n", 0 if rehearsal else max(1, (os.cpu_count() or 1) * 3 // 8)
     toy = ("--rehearse", "--no-compile", "--rounds=1") if rehearsal else ()
+    few = ("-k", "head") if rehearsal else ()
     chosen = "special_geometries" if rehearsal else "gpu"
     step = "training_iteration_on_triton" if rehearsal else "training_iteration"
     small_step = *PYTEST, "tests/test_kernel_steps.py", "-k", step
@@ -77,7 +79,7 @@ def phases(scratch: Path, rehearsal: bool, data: Path | None) -> list[Phase]:
         # Fills the compilers' caches on many cores. Its timings, made in a crowd, are thrown away.
         Part(
             "compiling",
-            (*PYTEST, *workers, "bench", "--benchmark-disable", *toy),
+            (*PYTEST, *workers, "bench", "--benchmark-disable", *toy, *few),
             (crowded_tuning,),
         ),
     ]

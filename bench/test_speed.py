@@ -20,6 +20,19 @@ def test_large_critic_step(with_r1, gpu_sized, run, setting, sizes):
     run(cases.critic_step(setting, with_r1, size=256, width=64, **sizes))
 
 
+def test_head(run, setting, sizes):
+    run(cases.head(setting, **sizes))
+
+
+def test_layer(run, setting, sizes):
+    run(cases.layer("Dudley 64-128", setting, **sizes))
+
+
+@pytest.mark.parametrize("name", list(cases.LAYERS)[1:])
+def test_other_critics_layer(name, gpu_sized, run, setting, sizes):
+    run(cases.layer(name, setting, **sizes))
+
+
 @pytest.mark.parametrize(
     "name", [name for name in reversed(FAMILIES) if "no deviation" not in name]
 )
@@ -38,16 +51,3 @@ def test_threads_and_batch_size(on_a_cpu, run, setting, sizes):
 def test_loading_and_certifying(on_a_cpu, run, setting, sizes, tmp_path, monkeypatch):
     monkeypatch.setenv("DUDLEY_FAST_CACHE", str(tmp_path))
     run(cases.chores(setting, tmp_path, **sizes))
-
-
-def test_head(run, setting, sizes):
-    run(cases.head(setting, **sizes))
-
-
-def test_layer(run, setting, sizes):
-    run(cases.layer("Dudley 64-128", setting, **sizes))
-
-
-@pytest.mark.parametrize("name", list(cases.LAYERS)[1:])
-def test_other_critics_layer(name, gpu_sized, run, setting, sizes):
-    run(cases.layer(name, setting, **sizes))

@@ -22,7 +22,9 @@ if INTERPRETED:
 
     interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # For child processes too: threads that spin on a busy machine can be a hundred times slower.
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):

@@ -77,6 +77,22 @@ def largest_singular_values(matrices: Tensor) -> Tensor:
     return values
 
 
+def singular_value_bounds(matrices: Tensor, squarings: int = 8) -> Tensor:
+    """From above: the Frobenius norm of a high power of A A' is nearly its largest eigenvalue.
+
+    On many small matrices, LAPACK's threads would mostly wait for each other.
+    """
+    wide = matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mH
+    power, bound = wide @ wide.mH, torch.ones(())
+    for k in range(squarings + 1):
+        size = torch.view_as_real(power).square().sum((-3, -2, -1)).sqrt().clamp_min(1e-150)
+        bound = bound * size ** (0.5 ** (k + 1))
+        if k < squarings:
+            power = power * (1 / size)[..., None, None]
+            power = power @ power
+    return bound
+
+
 def piece_norm(groups: Tensor, down: Axis, across: Axis) -> float:
     """`groups` is (groups, out, in, height, width)."""
     if down.outputs == across.outputs == 1:
@@ -112,7 +128,7 @@ def fourier_bounds(groups: Tensor, down: Axis, across: Axis) -> Tensor:
         waves.append(torch.polar(torch.ones_like(angles), angles))
     phases = groups.permute(0, 1, 2, 4, 6, 3, 5).flatten(2, 4).to(torch.complex128)
     peaks = [
-        largest_singular_values(torch.einsum("goiw,fw->fgoi", wave @ phases, waves[1])).amax(0)
+        singular_value_bounds(torch.einsum("goiw,fw->fgoi", wave @ phases, waves[1])).amax(0)
         for wave in waves[0][: len(waves[0]) // 2 + 1]  # the others are conjugates
     ]
     return slack * torch.stack(peaks).amax(0)
