@@ -29,7 +29,8 @@ py::dict builds() {
 Epilogue epilogue(Address bias, Address sample_scale, bool activates, float slope, Address mask,
                   Address signs, Address kept_mask) {
   using Byte = std::uint8_t;
-  return {at(bias), at(sample_scale), activates, slope, at<Byte>(mask), at(signs), at<Byte>(kept_mask)};
+  return {at(bias),       at(sample_scale), activates,          slope,
+          at<Byte>(mask), at(signs),        at<Byte>(kept_mask)};
 }
 
 template <auto kPass>

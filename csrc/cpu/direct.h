@@ -31,7 +31,7 @@ struct CellAndPart {
 };
 
 struct Direct {
-  static constexpr int kSide = 1;  // there are kSide^2 products
+  static constexpr int kSide = 1;   // there are kSide^2 products
   static constexpr int kParts = 1;  // taps that share a cell
   const Conv c;
 
@@ -46,7 +46,8 @@ struct Direct {
   template <class Inside, class Edge>
   DUDLEY_INLINE void each_run(Site s, Span channels, Inside inside, Edge edge) const {
     const Index top = s.y * c.stride_h - c.pad_h, left = s.x * c.stride_w - c.pad_w;
-    const Index down = c.dilation_h * c.width * c.in_channels, across = c.dilation_w * c.in_channels;
+    const Index down = c.dilation_h * c.width * c.in_channels,
+                across = c.dilation_w * c.in_channels;
     Index line = ((s.sample * c.height + top) * c.width + left) * c.in_channels + channels.first;
     const Index last = line + (c.kernel_h - 1) * down + (c.kernel_w - 1) * across;
     if (top >= 0 && left >= 0 && top + (c.kernel_h - 1) * c.dilation_h < c.height &&
@@ -54,9 +55,11 @@ struct Direct {
         last + channels.count + kLanes <= input_size()) {
       // A line of the window is one run where its pixels adjoin, as in an image's first layer.
       const bool adjoin = across == channels.count;
-      const Index runs = adjoin ? 1 : c.kernel_w, length = (adjoin ? c.kernel_w : 1) * channels.count;
+      const Index runs = adjoin ? 1 : c.kernel_w,
+                  length = (adjoin ? c.kernel_w : 1) * channels.count;
       for (Index i = 0, column = 0; i < c.kernel_h; ++i, line += down) {
-        for (Index j = 0; j < runs; ++j, column += length) inside(column, line + j * across, length);
+        for (Index j = 0; j < runs; ++j, column += length)
+          inside(column, line + j * across, length);
       }
       return;
     }
@@ -99,17 +102,19 @@ struct Direct {
   DUDLEY_INLINE void emit(const float* row, Index, Site s, Span channels, const Epilogue& e,
                           float* y) const {
     const Index start = pixel(s);
-    each_vector(channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-      const Index channel = channels.first + k;
-      activate(e, load(row + k) + bias_of(e, s.sample, channel, count), y, start + channel, count);
-    });
+    each_vector(
+        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
+          const Index channel = channels.first + k;
+          activate(e, load(row + k) + bias_of(e, s.sample, channel, count), y, start + channel,
+                   count);
+        });
   }
 
   DUDLEY_INLINE void absorb(const float* dy, Site s, Span channels, float* row, Index) const {
     const float* source = dy + pixel(s) + channels.first;
-    each_vector(channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-      store(row + k, load(source + k, count));
-    });
+    each_vector(
+        channels.count,
+        DUDLEY_LAMBDA(Index k, Index count) { store(row + k, load(source + k, count)); });
   }
 
   static const float* expand(const float* packed, Index, int, float*) { return packed; }

@@ -47,8 +47,8 @@ __attribute__((noinline)) void activate_few(const Epilogue& e, Vec value, float*
 DUDLEY_INLINE void activate(const Epilogue& e, Vec value, float* out, Index at, Index count) {
   if (count < kLanes) return activate_few(e, value, out, at, count);
   if (e.activates) {
-    const Ints on = e.mask ? load_mask(e.mask + at, Lanes{})
-                           : (e.signs ? load(e.signs + at) : value) > 0;
+    const Ints on =
+        e.mask ? load_mask(e.mask + at, Lanes{}) : (e.signs ? load(e.signs + at) : value) > 0;
     if (e.kept_mask) store_mask(e.kept_mask + at, on, Lanes{});
     value = on ? value : value * e.slope;
   }

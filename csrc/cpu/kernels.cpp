@@ -54,7 +54,8 @@ void project(float* partials, Index splits, Index filters, Index length, const f
   share(ceil_div(filters, step), threads, no_scratch, [&](Index item, float**) {
     for (Index o = item * step; o < least(filters, (item + 1) * step); ++o) {
       float* d = partials + o * length;
-      for (Index split = 1; split < splits; ++split) add_to(d, d + split * filters * length, length);
+      for (Index split = 1; split < splits; ++split)
+        add_to(d, d + split * filters * length, length);
       if (g) project_filter(d, length, v + o * length, g[o], d_g + o);
     }
   });

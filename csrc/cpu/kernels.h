@@ -33,7 +33,8 @@ struct Epilogue {
 
 struct Kernels {
   void (*forward)(const Conv&, const float* x, Filters, const Epilogue&, float* y, int threads);
-  void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx, int threads);
+  void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx,
+                     int threads);
   // The weight gradient comes as this many partial sums, whatever the number of threads.
   Index (*splits)(const Conv&);
   void (*weight_grad)(const Conv&, const float* x, const float* dy, float* partials, int threads);

@@ -68,7 +68,8 @@ void pack_by_channel(const Scheme& scheme, Filters w, Span filters, Span channel
         }
         for (Index cell = 0, column = 0; cell < scheme.cells(); ++cell) {
           const float* source = w.v + start + scheme.tap(cell, part);
-          for (Index k = 0; k < channels.count; ++k) *target(column++, part) = source[k * taps] * scale;
+          for (Index k = 0; k < channels.count; ++k)
+            *target(column++, part) = source[k * taps] * scale;
         }
       }
       continue;
@@ -114,10 +115,12 @@ void unpack(const Scheme& scheme, const float* sums, Index plane, Span filters, 
     float* target = d_weight + (filters.first + column) * length + channels.first * taps;
     for (Index k = 0; k < block_length; k += kLanes) {
       Vec block[kLanes];
-      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) block[row] = load(staged + (k + row) * kLanes);
+      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) block[row] =
+          load(staged + (k + row) * kLanes);
       transpose(block);
       DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
-        if (column + row < filters.count) store(target + row * length + k, block[row], block_length - k);
+        if (column + row < filters.count)
+          store(target + row * length + k, block[row], block_length - k);
       }
     }
   }

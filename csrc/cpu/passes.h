@@ -82,8 +82,8 @@ struct Passes {
         for (Index k = 0; k < filters.count; k += kPanel) {
           const Span panel{filters.first + k, least(kPanel, filters.count - k)};
           pack_by_filter(walk, w, panel, packed);
-          multiply_all({rows, stride, 1, packed, kPanel, sums + k, sums_stride, depth, false}, plane,
-                       sums_plane, count, panel.count, buffers[3]);
+          multiply_all({rows, stride, 1, packed, kPanel, sums + k, sums_stride, depth, false},
+                       plane, sums_plane, count, panel.count, buffers[3]);
         }
         each_row(first, count, [&](Index row, Site s) {
           own.emit(sums + row * sums_stride, sums_plane, s, filters, e, y);
@@ -126,8 +126,9 @@ struct Passes {
           pack_by_channel(own, w, filters, slice, packed);
           for (Index column = 0; column < cells * slice.count; column += kPanel) {
             const float* panel = packed + column / kPanel * kParts * panel_size;
-            multiply_all({rows, stride, 1, panel, kPanel, sums + column, sums_stride, outputs, false},
-                         plane, sums_plane, count, kPanel, buffers[3]);
+            multiply_all(
+                {rows, stride, 1, panel, kPanel, sums + column, sums_stride, outputs, false}, plane,
+                sums_plane, count, kPanel, buffers[3]);
           }
           const Span channels{group * inputs + channel, slice.count};
           each_row(first, count, [&](Index row, Site s) {
@@ -188,8 +189,8 @@ struct Passes {
         for (int product = 0; product < kProducts; ++product) {
           for (Index k = 0; k < filters.count; k += kPanel) {
             float* target = sums + k / kPanel * panel_size + product * sums_plane;
-            multiply({rows + product * plane, 1, stride, dy_rows + product * dy_plane + k, dy_stride,
-                      target, kPanel, count, first > begin},
+            multiply({rows + product * plane, 1, stride, dy_rows + product * dy_plane + k,
+                      dy_stride, target, kPanel, count, first > begin},
                      cells * slice.count, filters.count - k);
           }
         }

@@ -63,6 +63,12 @@ DUDLEY_INLINE void store(float* target, Vec value, Index count) {
   __builtin_expect(count >= kLanes, 1) ? store(target, value) : store_few(target, value, count);
 }
 
+// Fetches what lies `ahead` floats on into L2. That may be past the end, which does no harm.
+DUDLEY_INLINE void prefetch(const float* source, Index ahead) {
+  const auto address = reinterpret_cast<std::uintptr_t>(source) + ahead * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // Calls work(k, count) for each vector. A constant count keeps the full ones free of calls.
 template <class Work>
 DUDLEY_INLINE void each_vector(Index floats, Work work) {

@@ -23,8 +23,11 @@ constexpr float power(int point, int exponent, int degree) {
 struct InputMatrix {  // B'
   static constexpr int kRows = kPoints, kColumns = kPoints;
   static constexpr float at(int point, int k) {
-    constexpr float kValues[kRows][kColumns] = {
-        {2, -1, -2, 1, 0}, {0, -2, -1, 1, 0}, {0, 2, -3, 1, 0}, {0, -1, 0, 1, 0}, {0, 2, -1, -2, 1}};
+    constexpr float kValues[kRows][kColumns] = {{2, -1, -2, 1, 0},
+                                                {0, -2, -1, 1, 0},
+                                                {0, 2, -3, 1, 0},
+                                                {0, -1, 0, 1, 0},
+                                                {0, 2, -1, -2, 1}};
     return kValues[point][k];
   }
 };
@@ -117,9 +120,11 @@ struct Winograd {
   template <int kSize>
   struct Patch {
     Index lines[kSize], columns[kSize];
+    Index ahead;  // to the tile below, or in the next sample: too far a jump for the hardware
 
     DUDLEY_INLINE Patch(Index sample, Index top, Index left, Index step, Index height, Index width,
                         Index channels) {
+      ahead = least(height, kTile * step) * width * channels;
       constexpr Index kOutside = -(Index{1} << 61);
       DUDLEY_UNROLL for (int k = 0; k < kSize; ++k) {
         const Index y = top + k * step, x = left + k * step;
@@ -143,27 +148,34 @@ struct Winograd {
   template <class Matrix, int kSize>
   static DUDLEY_INLINE void to_rows(const float* image, const Patch<kSize>& patch, Span channels,
                                     float* row, Index plane) {
-    each_vector(channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-      const float* source = image + channels.first + k;
-      transform<Matrix>(
-          DUDLEY_LAMBDA(int i, int j) {
-            return patch.at(i, j) < 0 ? Vec{} : load(source + patch.at(i, j), count);
-          },
-          DUDLEY_LAMBDA(int i, int j, Vec value) { store(row + (i * kSide + j) * plane + k, value); });
-    });
+    each_vector(
+        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
+          const float* source = image + channels.first + k;
+          transform<Matrix>(
+              DUDLEY_LAMBDA(int i, int j) {
+                if (patch.at(i, j) < 0) return Vec{};
+                prefetch(source + patch.at(i, j), patch.ahead);
+                return load(source + patch.at(i, j), count);
+              },
+              DUDLEY_LAMBDA(int i, int j, Vec value) {
+                store(row + (i * kSide + j) * plane + k, value);
+              });
+        });
   }
 
   // Calls write(offset in the image, k, count, value) for the pixels inside it.
   template <class Matrix, int kSize, class Write>
   static DUDLEY_INLINE void from_rows(const float* row, Index plane, const Patch<kSize>& patch,
                                       Span channels, Write write) {
-    each_vector(channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-      transform<Transposed<Matrix>>(
-          DUDLEY_LAMBDA(int i, int j) { return load(row + (i * kSide + j) * plane + k); },
-          DUDLEY_LAMBDA(int i, int j, Vec value) {
-            if (patch.at(i, j) >= 0) write(patch.at(i, j) + channels.first + k, k, count, value);
-          });
-    });
+    each_vector(
+        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
+          transform<Transposed<Matrix>>(
+              DUDLEY_LAMBDA(int i, int j) { return load(row + (i * kSide + j) * plane + k); },
+              DUDLEY_LAMBDA(int i, int j, Vec value) {
+                if (patch.at(i, j) >= 0)
+                  write(patch.at(i, j) + channels.first + k, k, count, value);
+              });
+        });
   }
 
   void gather(const float* x, Site s, Span channels, float* row, Index plane) const {
@@ -174,21 +186,24 @@ struct Winograd {
 
   void scatter(const float* row, Index plane, Site s, Span channels, float* dx) const {
     for (int cell = 0; cell < cells(); ++cell) {
-      from_rows<InputMatrix>(row + cell * channels.count, plane, input_patch(s, cell), channels,
-                             DUDLEY_LAMBDA(Index at, Index, Index count, Vec value) {
-                               store(dx + at, load(dx + at, count) + value, count);
-                             });
+      from_rows<InputMatrix>(
+          row + cell * channels.count, plane, input_patch(s, cell), channels,
+          DUDLEY_LAMBDA(Index at, Index, Index count, Vec value) {
+            store(dx + at, load(dx + at, count) + value, count);
+          });
     }
   }
 
   void emit(const float* row, Index plane, Site s, Span channels, const Epilogue& epilogue,
             float* y) const {
     const Epilogue e = epilogue;  // a copy, which the stores cannot alias
-    from_rows<Output>(row, plane, output_patch(s), channels,
-                      DUDLEY_LAMBDA(Index at, Index k, Index count, Vec value) {
-                        value += bias_of(e, s.sample, channels.first + k, count);
-                        activate(e, value, y, at, count);
-                      });
+    from_rows<Output>(
+        row, plane, output_patch(s), channels,
+        DUDLEY_LAMBDA(Index at, Index k, Index count, Vec value) {
+          prefetch(y + at, c.out_height * c.out_width * c.out_channels);
+          value += bias_of(e, s.sample, channels.first + k, count);
+          activate(e, value, y, at, count);
+        });
   }
 
   void absorb(const float* dy, Site s, Span channels, float* row, Index plane) const {

@@ -19,7 +19,8 @@ void share(Index items, int threads, const Index (&sizes)[kSlots], Work work) {
   // Before the threads start, because an exception cannot leave them.
   float* buffers[kMaxWorkers][kSlots];
   for (int worker = 0; worker < workers; ++worker) {
-    for (int slot = 0; slot < kSlots; ++slot) buffers[worker][slot] = scratch(worker, slot, sizes[slot]);
+    for (int slot = 0; slot < kSlots; ++slot)
+      buffers[worker][slot] = scratch(worker, slot, sizes[slot]);
   }
   Index next = 0;
 #ifdef _OPENMP

@@ -24,8 +24,8 @@ std::vector<float> noise(Index count) {
 Conv random_conv(int trial) {
   Conv c{};
   const bool winograd = trial % 2;
-  const std::vector<Index> widths = winograd ? std::vector<Index>{16, 17, 24, 35}
-                                             : std::vector<Index>{1, 3, 8, 13, 16, 37};
+  const std::vector<Index> widths =
+      winograd ? std::vector<Index>{16, 17, 24, 35} : std::vector<Index>{1, 3, 8, 13, 16, 37};
   c.batch = pick({1, 2, 3}), c.groups = pick({1, 1, 2});
   c.in_channels = c.groups * pick(widths), c.out_channels = c.groups * pick(widths);
   c.kernel_h = pick({1, 2, 3, 5}), c.kernel_w = pick({1, 3, 4, 9});
@@ -115,7 +115,8 @@ bool check(const Kernels& kernels, const Conv& c) {
 
 int main() {
   for (int trial = 0; trial < 60; ++trial) {
-    if (!check(DUDLEY_KERNELS, random_conv(trial))) return std::printf("wrong in trial %d\n", trial);
+    if (!check(DUDLEY_KERNELS, random_conv(trial)))
+      return std::printf("wrong in trial %d\n", trial);
   }
   std::puts("all right");
 }
