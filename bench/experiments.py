@@ -57,7 +57,8 @@ CIFAR = [
     Experiment("default", "cifar", "", (4000,)),
     Experiment("WGAN-GP", "cifar", "--recipe wgan-gp", (4000,)),
 ]
-EXPERIMENTS = [DEFAULT, *BOUNDS, *TABLE_1, VARIANCE, NO_VARIANCE, *CIFAR, STYLE]
+SEEDS = [Experiment(f"default, seed {n}", "mnist", f"--seed {n}", (1000,)) for n in (1, 2)]
+EXPERIMENTS = [DEFAULT, *BOUNDS, *TABLE_1, VARIANCE, NO_VARIANCE, *CIFAR, STYLE, *SEEDS]
 
 
 def carry_out(experiment: Experiment, data: Path, out: Path, threads: int) -> None:

@@ -11,7 +11,17 @@ from PIL import Image, ImageDraw
 from dudley_fast.train.curves import series
 from dudley_fast.train.records import read_metrics
 
-from .experiments import BOUNDS, CIFAR, DEFAULT, NO_VARIANCE, STYLE, TABLE_1, VARIANCE, Experiment
+from .experiments import (
+    BOUNDS,
+    CIFAR,
+    DEFAULT,
+    NO_VARIANCE,
+    SEEDS,
+    STYLE,
+    TABLE_1,
+    VARIANCE,
+    Experiment,
+)
 from .table import markdown
 
 
@@ -86,7 +96,7 @@ def publish(out: Path, docs: Path) -> None:
             parzen(e, out, n),
             f"{e.paper:g}" if e.paper else "",
         ]
-        for e, n in shown
+        for e, n in [*shown, *((e, e.stops[-1]) for e in SEEDS)]
     ]
     multipliers = dict(zip(*series(read_metrics(DEFAULT.folder(out)), "multiplier"), strict=True))
     course = [
@@ -110,8 +120,9 @@ def publish(out: Path, docs: Path) -> None:
         "# Experiments: results",
         "Drawn by `python -m bench.experiments`. "
         "[Experiments](experiments.md) gives the method, and reads them.",
-        f"{setting['hardware']} a run; torch {setting['versions']['torch']}; "
-        f"commit {setting['commit']}; seed 0.",
+        f"{setting['hardware'].replace(', 1 threads', ', 1 thread')} a run; "
+        f"torch {setting['versions']['torch']}; "
+        f"commit {setting['commit']}; seed 0 unless named.",
         *("## MNIST", markdown(mnist, text_columns=2), "![MNIST samples](experiments-mnist.png)"),
         *("## The default recipe over time", markdown(course, text_columns=1)),
         "## Lipschitz bounds, with and without the variance penalty",

@@ -27,7 +27,7 @@ def plain_iteration(recipe, generator, critic, images):
             model.parameters(), recipe.lr, betas, weight_decay=recipe.weight_decay
         )
 
-    optimiser, multiplier = adam(critic), 10 if recipe.bound == "tanh" else 1
+    optimiser, multiplier = adam(critic), 1
     settings = {name: getattr(recipe, name) for name in ("bound", "norm", "dv_weight", "r1_weight")}
     *noises, last_noise = torch.randn(recipe.critic_steps + 1, 4, 5, dtype=torch.float64)
     for real, noise in zip(images.split(4), noises, strict=True):

@@ -77,8 +77,16 @@ def broken_rule(name: str, value: Any) -> str | None:
     return None if fits else "at least 0 and " + ("below 1" if limit == 1 else "finite")
 
 
+# Under the 2-norm, tanh is far from saturating, and its usual multiplier of 10 collapses training.
 PAPER = Recipe(
-    norm="l2", dv_weight=0, r1_weight=0, lr=1e-4, beta1=0.5, beta2=0.999, weight_decay=1e-3
+    norm="l2",
+    multiplier=1,
+    dv_weight=0,
+    r1_weight=0,
+    lr=1e-4,
+    beta1=0.5,
+    beta2=0.999,
+    weight_decay=1e-3,
 )
 BASELINE = replace(PAPER, bound=None, weight_norm=False, batch_norm=True)
 VARIANCE = Recipe(model="stylegan2", bound=None, r1_weight=10, batch_size=32, lr_decay=0.02)
