@@ -52,7 +52,7 @@ BOUNDS = [
     Experiment(f"bound {name}", "mnist", f"--set bound={name}", (1500,))
     for name in ("tanh", "softplus", "none")
 ]
-STYLE = Experiment("StyleGAN2, width 8", "mnist", "--recipe 10r1-1dv --set width=8", (1500,))
+STYLE = Experiment("StyleGAN2, width 8", "mnist", "--recipe 10r1-1dv --set width=8", (4000,))
 CIFAR = [
     Experiment("default", "cifar", "", (4000,)),
     Experiment("WGAN-GP", "cifar", "--recipe wgan-gp", (4000,)),
