@@ -26,6 +26,12 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=CHANNELS_LAST)
 
 
+def laid_out(x: Tensor, planar: bool) -> Tensor:
+    # `to` also settles the strides of sides of 1, from which later convs take their format.
+    layout = memory_format(planar)
+    return x.to(memory_format=layout).contiguous(memory_format=layout)
+
+
 def image_size(x: Tensor) -> Size:
     _, _, height, width = x.shape
     return height, width

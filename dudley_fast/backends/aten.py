@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..geometry import Geometry, Size
-from ..layout import channels_last, memory_format
+from ..layout import channels_last, laid_out
 from ..specs import Epilogue, Filters, Layer, LayerGrads, Normalisation, PartialGrads, Result
 from . import torch_convs
 
@@ -33,9 +33,8 @@ def finish(values: Tensor, epilogue: Epilogue) -> Result:
         if epilogue.keep_mask:
             # An activation is its own mask, for free, unless the caller may overwrite it.
             mask = values > 0 if epilogue.escapes else values
-    layout = memory_format(epilogue.planar)
     # Detached, because autograd forbids writing to a view that a Function made.
-    return Result(values.to(memory_format=layout).contiguous(memory_format=layout).detach(), mask)
+    return Result(laid_out(values, epilogue.planar).detach(), mask)
 
 
 def filter_norms(v: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import Geometry, Size
-from ..layout import channels_last, image_size, memory_format
+from ..layout import channels_last, image_size, laid_out
 from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
 from . import aten
 from .native import address
@@ -92,8 +92,7 @@ class CpuBackend(aten.AtenBackend):
             kept = torch.empty_like(out, dtype=torch.bool)
         settings = address(bias), address(scale), activates, epilogue.slope or 0.0
         work(self.extension.Epilogue(*settings, *map(address, (mask, signs, kept))))
-        layout = memory_format(epilogue.planar)
-        return Result(out.to(memory_format=layout).contiguous(memory_format=layout), kept)
+        return Result(laid_out(out, epilogue.planar), kept)
 
     def run(
         self,

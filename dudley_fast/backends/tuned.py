@@ -18,7 +18,7 @@ from ..kernels.conv_forward import forward_product
 from ..kernels.conv_weight_grad import bias_grad, weight_grad_product
 from ..kernels.epilogue import apply_epilogue
 from ..kernels.tiles import TILES, Product, Tile, suitable_tiles
-from ..layout import channels_last, is_channels_last, memory_format
+from ..layout import channels_last, is_channels_last, laid_out
 from ..specs import Epilogue, Filters, PartialGrads, Result
 from . import torch_convs
 from .triton import TritonBackend, WeightNormKernels, input_grad_work
@@ -84,8 +84,7 @@ def sum_splits(outcome: Result | PartialGrads) -> object:
 def finished(values: Tensor, epilogue: Epilogue, groups: int) -> Result:
     """cuDNN's result with the epilogue in one more launch, if it has anything to do."""
     if epilogue.bias is None and epilogue.slope is None and not epilogue.moments:
-        layout = memory_format(epilogue.planar)
-        return Result(values.to(memory_format=layout).contiguous(memory_format=layout).detach())
+        return Result(laid_out(values, epilogue.planar).detach())
     return apply_epilogue(values, epilogue, groups)
 
 

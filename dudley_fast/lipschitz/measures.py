@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, reference
-from ..convert.accelerated import unwrapped
 from ..convert.fold import fold
 from ..specs import Bound
 from .bound import lipschitz_bound
@@ -58,7 +57,7 @@ def critic_measures(
             raise ValueError(f"{name} must hold samples of one shape, with values in {value_range}")
 
     slopes = lipschitz_bound(critic, real.shape[1:], torch.cat([real[:8], fake[:8]]).detach())
-    model = fold(unwrapped(critic))
+    model = fold(critic)
 
     @torch.no_grad()
     def raw_scores(images: Tensor) -> Tensor:

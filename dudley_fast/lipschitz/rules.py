@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from .. import reference
 from ..autograd.library import as_geometry
-from ..convert.graph.nodes import argument, description, op_name
+from ..convert.graph.nodes import argument, description, op_name, per_axis
 from ..geometry import Size, conv_geometry
 from .conv_norm import ROUNDING_MARGIN, conv_norm, largest_singular_values
 
@@ -108,11 +108,6 @@ def floor_of(node: Node, value_of: Callable[[Any], Any], floor: float) -> float:
         floor = floor if low is None else max(floor, float(torch.as_tensor(low).min()))
         return floor if high is None else min(floor, float(torch.as_tensor(high).min()))
     return {"relu": 0.0, "abs": 0.0, "sigmoid": 0.0, "tanh": -1.0}.get(name or "", -math.inf)
-
-
-def per_axis(value: Any, axes: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    return values * (axes // len(values))
 
 
 def sides(x: Tensor, axes: int) -> Size:

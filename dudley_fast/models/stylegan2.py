@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..convert import accelerate
+from .dudley import stage_widths
 
 STYLE_SIZES = (32, 64, 128)
 STYLE_LATENT_SIZE = 512
@@ -139,9 +140,7 @@ class StyleGenerator(nn.Module):
 def widths_from_the_image(size: int, channels: int, width: int, max_width: int) -> list[int]:
     """One for each resolution from `size` down to 4."""
     checks.one_of("size", size, STYLE_SIZES)
-    for name, value in (("channels", channels), ("width", width), ("max_width", max_width)):
-        checks.whole_number(name, value, least=1)
-    return [min(width << stage, max_width) for stage in range(int(size).bit_length() - 2)]
+    return stage_widths(2 * size, channels, width, max_width)
 
 
 def stylegan2_critic(

@@ -88,9 +88,9 @@ def evaluate(
     count: int = 10_000,
     dinov2: str | None = None,
     inception: str | None = None,
-) -> list[Score]:
+) -> None:
     """`dinov2` names a model. `inception` is a weights file, or empty for the published one."""
-    run, scores = SavedRun(folder, device), []
+    run = SavedRun(folder, device)
     if count * math.prod(run.frame) > MAX_BYTES:
         raise RunError(
             f"--count is past the limit of {MAX_BYTES // math.prod(run.frame)} images of this size"
@@ -108,7 +108,6 @@ def evaluate(
         rows = [{"step": run.step, "data": str(data or "drawn shapes"), **score} for score in found]
         with (run.folder / "scores.jsonl").open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
-        scores.extend(rows)
 
     keep([score] if (score := parzen(run, images)) else [])
     keep(lipschitz(run, images, device))
@@ -130,4 +129,3 @@ def evaluate(
                 partial(metrics.inception_scores, weights=inception or None, device=device),
             )
         )
-    return scores

@@ -9,7 +9,6 @@ from torch import Tensor
 from ...autograd.linearised import Rectify, constant_term
 from ...dispatch import run_layers
 from ...geometry import Geometry, conv_geometry
-from ...layout import memory_format
 from ...specs import Layer
 
 
@@ -44,9 +43,3 @@ def rectified(
 
 def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:
     return y + constant_term(bias.to(y.dtype).view(*bias.shape, *[1] * later_axes), y, unit)
-
-
-def laid_out(x: Tensor, planar: bool) -> Tensor:
-    # `to` also settles the strides of sides of 1, from which later convs take their format.
-    layout = memory_format(planar)
-    return x.to(memory_format=layout).contiguous(memory_format=layout)

@@ -10,7 +10,7 @@ from ...autograd.library import as_geometry
 from ...checks import FLOAT_DTYPES
 from ...geometry import same_padding
 from .effects import Effects
-from .nodes import activation_slope, argument, example, is_tensor, op_name, operand
+from .nodes import activation_slope, argument, example, is_tensor, op_name, operand, per_axis
 
 FUSABLE = ("conv1d", "conv2d", "linear", "layer")
 
@@ -33,20 +33,17 @@ class Link:
 
 
 def conv_options(node: Node, kernel: torch.Size) -> tuple[Any, ...] | str:
-    def per_axis(value: Any) -> tuple[Any, ...]:
-        values = tuple(value) if isinstance(value, tuple | list) else (value,)
-        return values * (len(kernel) // len(values))
-
-    stride, dilation = argument(node, 3, "stride", 1), argument(node, 5, "dilation", 1)
+    stride = per_axis(argument(node, 3, "stride", 1), len(kernel))
+    dilation = per_axis(argument(node, 5, "dilation", 1), len(kernel))
     padding = argument(node, 4, "padding", 0)
     if padding == "same":
-        if not all(isinstance(number, int) for number in (*kernel, *per_axis(dilation))):
+        if not all(isinstance(number, int) for number in (*kernel, *dilation)):
             return "its padding varies"
-        padding, extra = same_padding(kernel, per_axis(dilation))
+        padding, extra = same_padding(kernel, dilation)
         if any(extra):
             return "its padding is uneven"
-    sides = map(per_axis, (stride, 0 if padding == "valid" else padding, dilation))
-    return *sides, argument(node, 6, "groups", 1)
+    padding = per_axis(0 if padding == "valid" else padding, len(kernel))
+    return stride, padding, dilation, argument(node, 6, "groups", 1)
 
 
 def as_link(node: Node, effects: Effects) -> Link | str:

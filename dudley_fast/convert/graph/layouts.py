@@ -5,7 +5,7 @@ import re
 from torch.fx import Graph, Node
 
 from ...autograd.linearised import constant_term
-from ...layout import is_channels_last, looks_planar
+from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
 from .effects import Effects
 from .nodes import argument, example, is_tensor, op_name
@@ -55,6 +55,6 @@ def settle_layouts(graph: Graph, effects: Effects) -> None:
         loose.add(node)
         if particular:
             with graph.inserting_after(node):
-                restored = graph.call_function(calls.laid_out, (node, planar))
+                restored = graph.call_function(laid_out, (node, planar))
             for user in particular:
                 user.replace_input_with(node, restored)

@@ -41,6 +41,11 @@ def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
+def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * (axes // len(values))
+
+
 def operand(node: Node) -> Any:
     return argument(node, 0, "input")
 
