@@ -1,5 +1,7 @@
 """Memory formats of 4-D tensors: planar (PyTorch's default) or channels-last."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,13 @@ CHANNELS_LAST = torch.channels_last
 
 def memory_format(planar: bool) -> torch.memory_format:
     return torch.contiguous_format if planar else CHANNELS_LAST
+
+
+def blank_images(
+    like: Tensor, shape: Sequence[int], planar: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    layout = memory_format(planar)
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
 
 
 def looks_planar(x: Tensor) -> bool:

@@ -79,7 +79,8 @@ def real_and_fake_scores(
         real_scores, r1 = (
             closed_form(run, real, len(real)) if with_r1 else (execute(run, real), None)
         )
-        return real_scores, scores_only(critic, fake), r1
+        alike = fake.shape == real.shape and fake.dtype == real.dtype
+        return real_scores, execute(run, fake) if alike else scores_only(critic, fake), r1
 
     both = torch.cat([real, fake])
     run = run._replace(input_images=(len(both), *run.input_images[1:]), output_shape=(len(both),))

@@ -32,6 +32,7 @@ class Filters(NamedTuple):
     weight: Tensor  # (out, in / groups, height, width), channels-last
     transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
     scale: Tensor | None = None  # for the CPU kernels, whose planar `weight` still needs it
+    panels: Tensor | None = None  # the CPU kernels' transform, for inputs of one size
 
 
 class PartialGrads(NamedTuple):

@@ -10,6 +10,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dudley_fast.backends.aten import AtenBackend
+from dudley_fast.backends.cpu import CpuBackend
 
 from .support.command import assert_same_run, cli
 from .support.files import COLOUR, GREY, TRAIN, idx, pictures, write
@@ -132,7 +133,7 @@ def test_a_failing_run_keeps_its_last_checkpoint(fault, run, data, monkeypatch, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if fault == "diverged":
-        monkeypatch.setattr(AtenBackend, "tangent_seed", lambda self, x, *rest: x * torch.nan)
+        monkeypatch.setattr(CpuBackend, "tangent_seed", lambda self, x, *rest: x * torch.nan)
     else:
         writer = "os.fsync" if fault == "No space left" else "dudley_fast.train.board.Board.append"
         monkeypatch.setattr(writer, full_disk)

@@ -1,9 +1,11 @@
 """The C++ kernels of csrc/cpu: every build that this CPU runs, and the others' source."""
 
+import itertools
 import platform
 import random
 import subprocess
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dudley_fast as df
 from dudley_fast.backends import backend_for
+from dudley_fast.backends.aten import AtenBackend
 from dudley_fast.backends.cpu import CpuBackend, load_cpu_extension, wins
 from dudley_fast.geometry import Geometry
+from dudley_fast.layout import channels_last
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain
 
 ROOT = Path(__file__).parents[1]
+SEEDS = 80
 
 
 @pytest.fixture(params=["AVX-512", "AVX2", "portable"])
@@ -37,11 +42,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-def ragged_shape(seed):
-    """Even seeds suit Winograd's kernels, and odd ones are of any geometry."""
-    if seed % 2:
-        return cases.random_conv(seed, widths=(1, 3, 8, 19, 40, 150), spare=25)
-    dice = random.Random(seed)
+def winograd_shape(dice):
     (kernel, stride), groups = dice.choice([(4, 2), (4, 2), (3, 1), (4, 1)]), dice.choice((1, 1, 2))
     channels = [groups * dice.choice((16, 21, 32, 45, 136)) for _ in range(2)]
     padding = dice.choices((0, 1, 1, 2), k=2)
@@ -49,11 +50,43 @@ def ragged_shape(seed):
     return geometry, (dice.randint(1, 9), channels[0], dice.randint(9, 34), dice.randint(9, 34))
 
 
-def passes(backend, layer, x, dy):
+def thin_shape(dice, mirrored=False):
+    channels = [dice.choice((1, 3, 3, 6)), dice.choice((8, 19, 32, 70))][:: -1 if mirrored else 1]
+    kernels = [(4, 4), (4, 4), (3, 3), (5, 1), (1, 15), (3, 9)]
+    # A normalised filter of one number has no gradient, and so no relative error.
+    kernel = dice.choice(kernels + [(1, 1)] * (channels[0] > 1))
+    stride = [1 if mirrored else dice.randint(1, min(side, 4)) for side in kernel]
+    padding = [dice.randrange(side) for side in kernel]
+    size = dice.randint(30, 99), dice.randint(30, 99)
+    return Geometry(*channels, *kernel, *stride, *padding), (dice.randint(1, 5), channels[0], *size)
+
+
+def ragged_shape(seed):
+    dice = random.Random(seed)
+    if seed % 4 == 1:
+        return cases.random_conv(seed, widths=(1, 3, 8, 19, 40, 150), spare=25)
+    return thin_shape(dice, mirrored=seed % 4 == 3) if seed % 4 else winograd_shape(dice)
+
+
+def test_the_ragged_shapes_take_every_route(backend):
+    shapes = map(ragged_shape, range(SEEDS))
+    problems = [backend.problem(geometry, shape[0], shape[2:]) for geometry, shape in shapes]
+    methods = Counter(problem.method for problem in problems)
+    assert min(methods[name] for name in ("winograd", "direct", "thin", "mirrored")) >= 12
+    routes = {(bool(p.panel_floats), p.shares_deltas) for p in problems if p.method == "winograd"}
+    assert len(routes) == 4
+
+
+def passes(backend, layer, x, dy, shared=False):
     shape, size = layer.geometry, tuple(x.shape[2:])
     (filters,) = backend.prepare([layer], torch.float32)
+    if shared:
+        filters, dy = (
+            backend.shared_filters(filters, shape, x),
+            backend.shared_delta(dy, shape, size),
+        )
     y = backend.conv(x, filters, shape, Epilogue(bias=layer.bias)).values
-    dx = backend.input_grad(dy, filters, shape, size, Epilogue()).values
+    dx = backend.input_grad(dy, filters, shape, size, Epilogue(planar=x.is_contiguous())).values
     return [y, dx, *backend.project([layer], [backend.weight_grad(x, dy, shape, True)])[0]]
 
 
@@ -63,7 +96,7 @@ def operands(geometry, shape):
     return Layer(geometry, None, v, g.view(-1, 1, 1, 1), bias), torch.randn(shape), dy
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_each_pass_is_within_1e_5_of_float64(seed, backend):
     geometry, shape = ragged_shape(seed)
     layer, x, dy = operands(geometry, shape)
@@ -71,15 +104,99 @@ def test_each_pass_is_within_1e_5_of_float64(seed, backend):
     options = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
     y = F.conv2d(exact[0], plain.normalised(*exact[1:3]), exact[3], *options)
     truths = [y, *plain.grads(y, exact, dy.double())]
-    plain.assert_close(passes(backend, layer, x, dy), truths, 1e-5)
+    results = passes(backend, layer, x, dy)
+    plain.assert_close(results, truths, 1e-5)
+    # Neither the layout nor reusing transforms changes a bit.
+    assert all(map(torch.equal, results, passes(backend, layer, channels_last(x), dy, shared=True)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("gate", ["own signs", "mask", "other signs"])
+def test_epilogues(seed, gate, backend):
+    geometry, shape = ragged_shape(seed)
+    layer, x, dy = operands(geometry, shape)
+    (filters,), scale = backend.prepare([layer], torch.float32), torch.randn(len(x))
+
+    def forward(**settings):
+        return backend.conv(x, filters, geometry, Epilogue(layer.bias, scale, **settings))
+
+    def backward(**settings):
+        return backend.input_grad(dy, filters, geometry, shape[2:], Epilogue(**settings))
+
+    for run in (forward, backward):
+        bare = run().values
+        signs = bare if gate == "own signs" else torch.randn_like(bare)
+        mask = {"own signs": None, "mask": signs > 0, "other signs": signs}[gate]
+        values, kept, _ = run(slope=0.25, mask=mask, keep_mask=mask is None)
+        assert torch.equal(values, torch.where(signs > 0, bare, bare / 4))
+        assert mask is not None or torch.equal(kept, signs > 0)
+
+    unbiased = backend.conv(x, filters, geometry, Epilogue()).values
+    partials = backend.weight_grad(x, dy, geometry, True, scale)
+    plain.assert_close(
+        [forward().values, backend.project([layer], [partials])[0].bias],
+        [unbiased + torch.outer(scale, layer.bias)[..., None, None], scale @ dy.sum((2, 3))],
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("seed", range(0, 16, 2))
+def test_an_infinite_pixel_stays_in_its_sample(seed, backend):
+    geometry, shape = ragged_shape(seed)
+    layer, x, dy = operands(geometry, (3, *shape[1:]))
+    clean = passes(backend, layer, x, dy)
+    x[1], dy[1] = torch.inf, torch.inf
+    for before, after in zip(clean[:2], passes(backend, layer, x, dy), strict=False):
+        assert torch.equal(before[::2], after[::2])
+
+
+def test_a_slice_or_copy_of_transformed_deltas_is_read_rightly(backend):
+    geometry = Geometry(64, 24, 4, 4, 2, 2, 1, 1)
+    layer, x, dy = operands(geometry, (5, 64, 16, 16))
+    (filters,), deltas = (
+        backend.prepare([layer], x.dtype),
+        backend.shared_delta(dy, geometry, (16, 16)),
+    )
+    assert deltas.shape != dy.shape
+    whole, copied, sliced = (
+        backend.input_grad(each, filters, geometry, (16, 16), Epilogue()).values
+        for each in (dy, deltas.contiguous(), deltas[:2])
+    )
+    assert torch.equal(copied, whole)
+    assert torch.equal(sliced, whole[:2])
+
+
+def test_the_critic_step_transforms_what_it_reuses_once(monkeypatch):
+    calls, backend = Counter(), backend_for(torch.ones(1))
+
+    class Counting:
+        def __getattr__(self, name, kernels=backend.kernels):
+            calls[name] += 1
+            return getattr(kernels, name)
+
+    monkeypatch.setattr(backend, "kernels", Counting())
+    scores, r1 = df.scores_and_r1(df.models.dudley_critic(), torch.randn(32, 3, 64, 64))
+    assert (calls["transform_filters"], calls["transform_deltas"]) == (2, 2)
+    (scores.sum() + r1.sum()).backward()
+    assert (calls["transform_filters"], calls["transform_deltas"]) == (2, 2)
+    assert (calls["forward"], calls["input_grad"], calls["weight_grad"]) == (13, 7, 7)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 9, 7), (2, 9, 300, 301), (4, 1, 1, 1)])
+@pytest.mark.parametrize("layouts", [*itertools.product((torch.clone, channels_last), repeat=2)])
+def test_the_two_ends_of_r1(shape, layouts, backend):
+    (x, g), (c, e) = (layout(torch.randn(shape)) for layout in layouts), torch.randn(2, shape[0])
+    exact, aten = [each.double() for each in (x, g, c, e)], AtenBackend()
+    ours = backend.squared_norms(g), backend.tangent_seed(x, g, c, e)
+    plain.assert_close(ours, [aten.squared_norms(exact[1]), aten.tangent_seed(*exact)], 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(seed, backend, threads):
     inputs, results = operands(*ragged_shape(seed)), []
     for count in (1, 2, 2, 5):
         threads(count)
-        results.append(passes(backend, *inputs)[:4])  # the bias's sum is torch's
+        results.append(passes(backend, *inputs))
     assert all(
         torch.equal(a, b) for other in results for a, b in zip(results[0], other, strict=True)
     )
@@ -101,18 +218,40 @@ def iteration_errors():
 
 
 def test_the_papers_iteration_takes_these_kernels_and_matches_float64(monkeypatch):
-    calls, run = [], CpuBackend.run
-    monkeypatch.setattr(CpuBackend, "run", lambda *args: calls.append(1) or run(*args))
+    calls, finish = [], CpuBackend.finish
+    monkeypatch.setattr(CpuBackend, "finish", lambda *args: calls.append(1) or finish(*args))
     # The median, because a rounding may flip an activation, which is worth far more than itself.
     errors = torch.tensor([iteration_errors() for _ in range(7)]).median(0).values
     assert errors.max() < 1e-5
-    assert len(calls) == 7 * 34  # forward passes and input gradients
+    assert len(calls) == 7 * 47  # forward passes and input gradients
+
+
+@pytest.mark.parametrize("kind", ["linear", "1-D", "2-D"])
+def test_the_general_double_backward(kind):
+    layer, shape = {
+        "linear": (df.WNLinear(20, 9), (3, 20)),
+        "1-D": (df.WNConv1d(2, 9, 5), (3, 2, 40)),
+        "2-D": (df.WNConv2d(40, 17, 4, 2, 1), (20, 40, 16, 16)),
+    }[kind]
+    x = torch.randn(shape)
+
+    def gradients(layer, x):
+        (slopes,) = plain.grads(layer(x.requires_grad_()).sin().sum(), [x], create_graph=True)
+        return plain.grads(slopes.square().sum(), [x, *layer.parameters()])
+
+    with df.use_backend("native"):
+        ours = gradients(layer, x)
+    plain.assert_close(ours, gradients(layer.double(), x.detach().double()), 1e-5)
 
 
 def test_auto_chooses_by_the_geometry_alone():
     assert wins(Geometry(3, 32, 4, 4, 2, 2))
     assert not wins(Geometry(64, 64, 4, 4, groups=64))
-    assert not wins(Geometry(100, 1000, is_linear=True))
+    assert wins(Geometry(512, 1, 4, 4, 1, 1, 1, 1))
+    assert not wins(Geometry(512, 1, 4, 4))
+    assert not wins(Geometry(512, 1, 4, 4, 2, 2, 1, 1))
+    assert wins(Geometry(100, 1000, is_linear=True))
+    assert not wins(Geometry(1000, 1000, is_linear=True))
     assert not isinstance(backend_for(torch.ones(1, dtype=torch.float64)), CpuBackend)
 
 
@@ -154,7 +293,7 @@ def test_python_threads_run_their_kernels_side_by_side(backend):
 )
 def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path):
     """With 16 lanes this is the AVX-512 build's source, on whatever instructions are here."""
-    sources = [ROOT / "csrc/cpu/kernels.cpp", ROOT / "csrc/cpu/scratch.cpp"]
+    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("kernels", "head", "scratch")]
     sources.append(ROOT / "tests/support/cpu_driver.cpp")
     options = (
         "-std=c++17 -O1 -fopenmp -Wno-psabi -fsanitize=address,undefined -fno-sanitize-recover"
@@ -163,4 +302,5 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path)
     build = f"-DDUDLEY_LANES={lanes}", "-DDUDLEY_KERNELS=portable_kernels", f"-I{ROOT}/csrc/cpu"
     command = ["g++", *options.split(), *native, *build, *sources, "-o", tmp_path / "driver"]
     subprocess.run(command, check=True)
-    assert subprocess.check_output(tmp_path / "driver", text=True) == "all right\n"
+    routes = "direct, mirrored, planar, shared deltas, shared filters, thin, winograd"
+    assert subprocess.check_output(tmp_path / "driver", text=True) == f"{routes}, all right\n"

@@ -34,6 +34,23 @@ def test_the_critics_head_takes_one_launch_each_way(bound, norm, dtype, device, 
 
 
 @pytest.mark.parametrize("bound", BOUNDS)
+@pytest.mark.parametrize("norm", ["rms", "l2"])
+@pytest.mark.parametrize("size", [0, 3, 1e4])
+def test_the_cpus_head(bound, norm, size):
+    settings = {"bound": bound, "norm": norm, "gamma": 0.25, "dv_weight": 0.5, "r1_weight": 3.0}
+    scores = (size * torch.randn(150, 2))[:, :1], size * torch.randn(7)
+    inputs, weights = [each.requires_grad_() for each in (*scores, torch.rand(150))], torch.randn(5)
+    terms = df.functional.critic_loss(*inputs, **settings)
+    assert terms.loss.grad_fn.name() == "CriticHeadBackward"
+    terms.loss.add_(1)
+    ours = results(df.functional.critic_loss, inputs, weights, **settings)
+    exact = [each.double() for each in inputs]
+    truths = results(df.functional.critic_loss, exact, weights, **settings)
+    torch.testing.assert_close(ours, truths, rtol=1e-6, atol=1e-9, check_dtype=False)
+    assert df.functional.critic_loss(scores[0] * torch.nan, scores[1], **settings).loss.isnan()
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_the_generators_head(bound, create_graph, device, launches):
     fake = (3 * torch.randn(131, 1)).to(device).requires_grad_()

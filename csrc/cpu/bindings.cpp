@@ -1,6 +1,8 @@
 // dudley_fast._cpu. It takes addresses and sizes, and knows nothing of torch or its ABI.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include "head.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -33,41 +35,78 @@ Epilogue epilogue(Address bias, Address sample_scale, bool activates, float slop
           at<Byte>(mask), at(signs),        at<Byte>(kept_mask)};
 }
 
-template <auto kPass>
-void conv_pass(const Kernels& kernels, const Conv& conv, Address source, Address v, Address scale,
-               const Epilogue& e, Address target, int threads) {
-  (kernels.*kPass)(conv, at(source), {at(v), at(scale)}, e, at(target), threads);
+Filters filters(Address v, Address scale, Address panels) { return {at(v), at(scale), at(panels)}; }
+
+Deltas deltas(Address values, bool transformed) { return {at(values), transformed}; }
+
+Partials partials(Address weight, Address bias, Address sample_scale) {
+  return {at(weight), at(bias), at(sample_scale)};
 }
 
-void weight_grad(const Kernels& kernels, const Conv& conv, Address x, Address dy, Address partials,
-                 int threads) {
-  kernels.weight_grad(conv, at(x), at(dy), at(partials), threads);
+WeightNorm weight_norm(Address v, Address g, Index filters, Index length) {
+  return {at(v), at(g), filters, length};
 }
 
-void project(const Kernels& kernels, Address partials, Index splits, Index filters, Index length,
-             Address v, Address g, Address d_g, int threads) {
-  kernels.project(at(partials), splits, filters, length, at(v), at(g), at(d_g), threads);
+Values values(Address first, Index count) { return {at(first), count}; }
+
+Objective objective(int bound, bool sums_squares, double gamma, double dv, double r1) {
+  return {Bound(bound), sums_squares, gamma, dv, r1};
 }
 
-void gate(const Kernels& kernels, Address values, Index count, const Epilogue& e, Address out,
-          int threads) {
-  kernels.gate(at(values), count, e, at(out), threads);
+// A kernel as a method, whose pointers come from Python as addresses.
+template <class T>
+using Passed = std::conditional_t<std::is_pointer_v<T>, Address, T>;
+
+template <class T>
+T received(Passed<T> value) {
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(value);
+  } else {
+    return value;
+  }
+}
+
+template <class... Arguments>
+auto method(void (*Kernels::*kernel)(Arguments...)) {
+  return [kernel](const Kernels& kernels, Passed<Arguments>... arguments) {
+    const py::gil_scoped_release released;
+    (kernels.*kernel)(received<Arguments>(arguments)...);
+  };
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  retain_freed_memory();
   using I = Index;
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
-  py::class_<Conv>(module, "Conv").def(py::init<I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, I>());
+  py::class_<Conv>(module, "Conv")
+      .def(py::init<I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, bool>());
   py::class_<Epilogue>(module, "Epilogue").def(py::init(&epilogue));
+  py::class_<Filters>(module, "Filters").def(py::init(&filters));
+  py::class_<Deltas>(module, "Deltas").def(py::init(&deltas));
+  py::class_<Partials>(module, "Partials").def(py::init(&partials));
+  py::class_<WeightNorm>(module, "WeightNorm").def(py::init(&weight_norm));
+  py::class_<Values>(module, "Values").def(py::init(&values));
+  py::class_<Objective>(module, "Objective").def(py::init(&objective));
   py::class_<Kernels>(module, "Kernels")
-      .def("forward", &conv_pass<&Kernels::forward>, WithoutGil())
-      .def("input_grad", &conv_pass<&Kernels::input_grad>, WithoutGil())
-      .def("splits", [](const Kernels& kernels, const Conv& conv) { return kernels.splits(conv); })
-      .def("weight_grad", &weight_grad, WithoutGil())
-      .def("project", &project, WithoutGil())
-      .def("gate", &gate, WithoutGil());
+      .def("needs",
+           [](const Kernels& kernels, const Conv& conv) {
+             const auto [method, splits, panel_floats, shares_deltas, deltas] = kernels.needs(conv);
+             return py::make_tuple(method, splits, panel_floats, shares_deltas,
+                                   py::make_tuple(deltas.planes, deltas.sample, deltas.plane));
+           })
+      .def("transform_filters", method(&Kernels::transform_filters))
+      .def("transform_deltas", method(&Kernels::transform_deltas))
+      .def("forward", method(&Kernels::forward))
+      .def("input_grad", method(&Kernels::input_grad))
+      .def("weight_grad", method(&Kernels::weight_grad))
+      .def("filter_scales", method(&Kernels::filter_scales))
+      .def("project", method(&Kernels::project))
+      .def("squared_norms", method(&Kernels::squared_norms))
+      .def("tangent_seed", method(&Kernels::tangent_seed))
+      .def("gate", method(&Kernels::gate));
+  module.def("critic_head", &critic_head);
+  module.def("critic_head_backward", &critic_head_backward);
   module.def("builds", &builds);
 #ifdef _OPENMP
   module.attr("has_threads") = true;

@@ -20,19 +20,15 @@ struct Site {
   Index sample, y, x;
 };
 
-// Some channels of an image.
-struct Span {
-  Index first, count;
-};
-
 struct CellAndPart {
   Index cell;
   int part;
 };
 
 struct Direct {
-  static constexpr int kSide = 1;   // there are kSide^2 products
-  static constexpr int kParts = 1;  // taps that share a cell
+  static constexpr int kSide = 1;        // there are kSide^2 products
+  static constexpr int kParts = 1;       // taps that share a cell
+  static constexpr int kSumProduct = 0;  // whose deltas are the sums of their rows' pixels
   const Conv c;
 
   Index rows_h() const { return c.out_height; }
@@ -88,7 +84,23 @@ struct Direct {
         });
   }
 
-  DUDLEY_INLINE void scatter(const float* row, Index, Site s, Span channels, float* dx) const {
+  // Whether `scatter` needs no zeros to start from, and can apply an epilogue.
+  bool scatter_finishes() const { return is_pointwise(); }
+
+  // Then the input's pixels are its rows.
+  bool is_pointwise() const {
+    return cells() == 1 && c.stride_h == 1 && c.stride_w == 1 && c.pad_h == 0 && c.pad_w == 0;
+  }
+
+  DUDLEY_INLINE void scatter(const float* row, Index, Site s, Span channels, const Epilogue& e,
+                             float* dx) const {
+    if (is_pointwise()) {
+      const Index start = ((s.sample * c.height + s.y) * c.width + s.x) * c.in_channels;
+      return each_gated_vector(
+          e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
+            activate(gate, e, load(row + k), dx, start + channels.first + k, count);
+          });
+    }
     const auto add = DUDLEY_LAMBDA(Index column, Index at, Index length) {
       if (at >= 0) add_to(dx + at, row + column, length);
     };
@@ -102,11 +114,11 @@ struct Direct {
   DUDLEY_INLINE void emit(const float* row, Index, Site s, Span channels, const Epilogue& e,
                           float* y) const {
     const Index start = pixel(s);
-    each_vector(
-        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
+    each_gated_vector(
+        e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
           const Index channel = channels.first + k;
-          activate(e, load(row + k) + bias_of(e, s.sample, channel, count), y, start + channel,
-                   count);
+          activate(gate, e, load(row + k) + bias_of(e, s.sample, channel, count), y,
+                   start + channel, count);
         });
   }
 

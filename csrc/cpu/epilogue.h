@@ -1,12 +1,35 @@
 // Bias, LeakyReLU and masks, applied to a vector on its way to memory.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <type_traits>
+
 #include "simd.h"
 
 namespace dudley::cpu {
 namespace {
 
 // Masks hold a byte a value. Compilers turn a plain conversion of bytes into scalar code.
+#if DUDLEY_LANES == 8 && defined(__AVX2__)
+DUDLEY_INLINE Ints load_mask(const std::uint8_t* mask, Lanes) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(mask)))) != 0;
+}
+
+struct BytesOfBits {
+  std::uint8_t of[256][8] = {};
+  constexpr BytesOfBits() {
+    for (int k = 0; k < 256 * 8; ++k) of[k / 8][k % 8] = k / 8 >> k % 8 & 1;
+  }
+};
+
+DUDLEY_INLINE void store_mask(std::uint8_t* mask, Ints on, Lanes) {
+  static constexpr BytesOfBits kBytes;
+  __builtin_memcpy(mask, kBytes.of[unsigned(_mm256_movemask_ps(__m256(on)))], kLanes);
+}
+#else
 template <int... kLane>
 DUDLEY_INLINE Ints load_mask(const std::uint8_t* mask, std::integer_sequence<int, kLane...>) {
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
@@ -27,6 +50,7 @@ DUDLEY_INLINE void store_mask(std::uint8_t* mask, Ints on, std::integer_sequence
   words = DUDLEY_PICK(words, words, (4 * kLane % kLanes)...);
   __builtin_memcpy(mask, &words, kLanes);
 }
+#endif
 
 DUDLEY_INLINE Vec bias_of(const Epilogue& e, Index sample, Index channel, Index count) {
   if (!e.bias) return Vec{};
@@ -34,7 +58,7 @@ DUDLEY_INLINE Vec bias_of(const Epilogue& e, Index sample, Index channel, Index 
   return e.sample_scale ? bias * e.sample_scale[sample] : bias;
 }
 
-__attribute__((noinline)) void activate_few(const Epilogue& e, Vec value, float* out, Index at,
+__attribute__((noinline)) void activate_few(const Epilogue e, Vec value, float* out, Index at,
                                             Index count) {
   for (Index lane = 0; lane < count; ++lane, ++at) {
     const bool on = e.mask ? e.mask[at] : (e.signs ? e.signs[at] : value[lane]) > 0;
@@ -43,16 +67,63 @@ __attribute__((noinline)) void activate_few(const Epilogue& e, Vec value, float*
   }
 }
 
+// What decides where the slope applies. Each kind has its own code, without a branch a vector.
+struct NoGate {};
+struct OwnSigns {};
+struct GivenMask {};
+struct GivenSigns {};
+struct LaneByLane {};  // any of these, for less than a vector
+
+template <class Work>
+DUDLEY_INLINE void with_gate(const Epilogue& e, Work work) {
+  if (!e.activates) return work(NoGate{});
+  if (e.mask) return work(GivenMask{});
+  if (e.signs) return work(GivenSigns{});
+  work(OwnSigns{});
+}
+
+// `each_vector`, calling work(gate, k, count).
+template <class Work>
+DUDLEY_INLINE void each_gated_vector(const Epilogue& e, Index floats, Work work) {
+  const Index whole = floats / kLanes * kLanes;
+  with_gate(
+      e, DUDLEY_LAMBDA(auto gate) {
+        for (Index k = 0; k < whole; k += kLanes) work(gate, k, kLanes);
+      });
+  if (whole < floats) work(LaneByLane{}, whole, floats - whole);
+}
+
 // Stores the first `count` lanes at out[at].
-DUDLEY_INLINE void activate(const Epilogue& e, Vec value, float* out, Index at, Index count) {
-  if (count < kLanes) return activate_few(e, value, out, at, count);
-  if (e.activates) {
-    const Ints on =
-        e.mask ? load_mask(e.mask + at, Lanes{}) : (e.signs ? load(e.signs + at) : value) > 0;
+template <class Gate>
+DUDLEY_INLINE void activate(Gate, const Epilogue& e, Vec value, float* out, Index at, Index count) {
+  if constexpr (std::is_same_v<Gate, LaneByLane>) return activate_few(e, value, out, at, count);
+  Ints on = ~Ints{};
+  if constexpr (std::is_same_v<Gate, GivenMask>) on = load_mask(e.mask + at, Lanes{});
+  if constexpr (std::is_same_v<Gate, GivenSigns>) on = load(e.signs + at) > 0;
+  if constexpr (std::is_same_v<Gate, OwnSigns>) on = value > 0;
+  store(out + at, on ? value : value * e.slope);
+  if constexpr (std::is_same_v<Gate, OwnSigns>) {
     if (e.kept_mask) store_mask(e.kept_mask + at, on, Lanes{});
-    value = on ? value : value * e.slope;
   }
-  store(out + at, value);
+}
+
+// Prefetches what `activate` will touch.
+template <class Gate>
+DUDLEY_INLINE void prepare_store(Gate, const Epilogue& e, const float* out, Index at) {
+  prefetch(out, at);
+  if constexpr (std::is_same_v<Gate, GivenMask>) prefetch(e.mask, at);
+  if constexpr (std::is_same_v<Gate, GivenSigns>) prefetch(e.signs, at);
+  if constexpr (std::is_same_v<Gate, OwnSigns>) {
+    if (e.kept_mask) prefetch(e.kept_mask, at);
+  }
+}
+
+// Applies the epilogue's gate to values[first] and on, into the same places of `out`.
+void activate_run(const Epilogue e, const float* values, float* out, Index first, Index floats) {
+  each_gated_vector(
+      e, floats, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
+        activate(gate, e, load(values + first + k, count), out, first + k, count);
+      });
 }
 
 }  // namespace

@@ -53,6 +53,29 @@ __attribute__((noinline)) void multiply_rows(const Product& p, Index first, Inde
   }
 }
 
+// A product whose a[row][k] lies at a + rows[row] + steps[k]. Without `steps`, steps[k] is k.
+struct ScatteredProduct {
+  const float* a;
+  const Index *rows, *steps;
+  const float* b;
+  Index b_step, depth;
+  Index b_ahead = 0;  // how far on to prefetch `b`, if at all
+};
+
+DUDLEY_INLINE void add_products(const ScatteredProduct p, Vec (&sums)[kTileRows][2]) {
+  const float *rows[kTileRows], *b = p.b;
+  DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) rows[row] = opaque(p.a + p.rows[row]);
+  _Pragma("GCC unroll 4") for (Index k = 0; k < p.depth; ++k, b += p.b_step) {
+    if (p.b_ahead) prefetch(b, p.b_ahead);
+    const Index step = p.steps ? p.steps[k] : k;
+    const Vec low = load(b), high = load(b + kLanes);
+    DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) {
+      const float factor = rows[row][step];
+      sums[row][0] += factor * low, sums[row][1] += factor * high;
+    }
+  }
+}
+
 // Writes whole vectors, so `b` and `c` must have room for `columns` rounded up.
 void multiply(const Product& p, Index rows, Index columns) {
   if (columns > kLanes) return multiply_rows<kTileRows, 2>(p, 0, rows);

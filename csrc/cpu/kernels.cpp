@@ -1,78 +1,79 @@
 // Compiled once for each instruction set, with DUDLEY_LANES and DUDLEY_KERNELS, the table's name.
-#include "passes.h"
+#include "forward.h"
+#include "input_grad.h"
+#include "mirrored.h"
+#include "thin.h"
+#include "vectors.h"
+#include "weight_grad.h"
 #include "winograd.h"
 
 namespace dudley::cpu {
 namespace {
 
 template <class Work>
-auto with_scheme(const Conv& c, Work work) {
-  if (Winograd<2, 2>::suits(c)) return work(Passes<Winograd<2, 2>>{{c}});
-  if (Winograd<3, 1>::suits(c)) return work(Passes<Winograd<3, 1>>{{c}});
-  if (Winograd<4, 1>::suits(c)) return work(Passes<Winograd<4, 1>>{{c}});
-  return work(Passes<Direct>{{c}});
+auto with_rows(const Conv& c, Work work) {
+  if (Winograd<2, 2>::suits(c)) return work(Rows<Winograd<2, 2>>{{c}});
+  if (Winograd<3, 1>::suits(c)) return work(Rows<Winograd<3, 1>>{{c}});
+  if (Winograd<4, 1>::suits(c)) return work(Rows<Winograd<4, 1>>{{c}});
+  return work(Rows<Direct>{{c}});
 }
 
-void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads) {
-  with_scheme(c, [&](const auto& passes) { passes.forward(x, w, e, y, threads); });
-}
-
-void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, float* dx,
-                int threads) {
-  with_scheme(c, [&](const auto& passes) { passes.input_grad(dy, w, e, dx, threads); });
-}
-
-Index splits(const Conv& c) {
-  return with_scheme(c, [](const auto& passes) { return passes.splits(); });
-}
-
-void weight_grad(const Conv& c, const float* x, const float* dy, float* partials, int threads) {
-  with_scheme(c, [&](const auto& passes) { passes.weight_grad(x, dy, partials, threads); });
-}
-
-constexpr Index kItemFloats = 1 << 15;  // less is not worth another thread
-
-void project_filter(float* d, Index length, const float* v, float g, float* d_g) {
-  Vec squares{}, products{};
-  for (Index k = 0; k < length; k += kLanes) {
-    const Vec values = load(v + k, length - k);
-    squares += values * values;
-    products += values * load(d + k, length - k);
-  }
-  const float square = sum_lanes(squares);
-  const float norm = square < __FLT_MIN__ ? 1 : __builtin_sqrtf(square);
-  const float along = *d_g = sum_lanes(products) / norm;
-  for (Index k = 0; k < length; k += kLanes) {
-    const Vec across = load(d + k, length - k) - load(v + k, length - k) * (along / norm);
-    store(d + k, across * (g / norm), length - k);
-  }
-}
-
-void project(float* partials, Index splits, Index filters, Index length, const float* v,
-             const float* g, float* d_g, int threads) {
-  const Index step = ceil_div(kItemFloats, splits * length), no_scratch[] = {0};
-  share(ceil_div(filters, step), threads, no_scratch, [&](Index item, float**) {
-    for (Index o = item * step; o < least(filters, (item + 1) * step); ++o) {
-      float* d = partials + o * length;
-      for (Index split = 1; split < splits; ++split)
-        add_to(d, d + split * filters * length, length);
-      if (g) project_filter(d, length, v + o * length, g[o], d_g + o);
-    }
+Needs needs(const Conv& c) {
+  if (Thin::suits(c)) return {"thin", Thin{{c}}.splits, 0, false, {}};
+  if (Mirrored::suits(c)) return {"mirrored", 1, 0, false, {}};
+  return with_rows(c, [](const auto& rows) {
+    return Needs{rows.kTransforms ? "winograd" : "direct", WeightGrad{rows}.splits,
+                 Forward{rows}.panel_floats(), rows.shares_deltas(), rows.delta_layout()};
   });
 }
 
-void gate(const float* values, Index count, const Epilogue& e, float* out, int threads) {
-  const Index no_scratch[] = {0};
-  share(ceil_div(count, kItemFloats), threads, no_scratch, [=](Index item, float**) {
-    const Index end = least(count, (item + 1) * kItemFloats);
-    for (Index at = item * kItemFloats; at < end; at += kLanes) {
-      activate(e, load(values + at, end - at), out, at, end - at);
-    }
+void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
+  with_rows(c, [&](const auto& rows) { Forward{rows}.transform_filters(w, panels, threads); });
+}
+
+void transform_deltas(const Conv& c, const float* dy, float* out, int threads) {
+  with_rows(c, [&](const auto& rows) { rows.transform_deltas(dy, out, threads); });
+}
+
+template <class Scheme>
+Deltas transformed_if_it_repays(const Rows<Scheme>& rows, Deltas dy, int threads) {
+  if (dy.transformed || !rows.shares_deltas()) return dy;
+  const DeltaLayout layout = rows.delta_layout();
+  float* transformed = shared_scratch(1, layout.planes * layout.plane);
+  rows.transform_deltas(dy.values, transformed, threads);
+  return {transformed, true};
+}
+
+void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads) {
+  if (Thin::suits(c)) return Thin{{c}}.forward(x, w, e, y, threads);
+  if (Mirrored::suits(c)) return Mirrored{c}.forward(x, w, e, y, threads);
+  with_rows(c, [&](const auto& rows) { Forward{rows}(x, w, e, y, threads); });
+}
+
+void input_grad(const Conv& c, Deltas dy, Filters w, const Epilogue& e, float* dx, int threads) {
+  if (Thin::suits(c)) {
+    Thin{{c}}.input_grad(dy.values, w, dx, threads);
+    if (e.activates) gate(dx, c.batch * c.height * c.width * c.in_channels, e, dx, threads);
+    return;
+  }
+  if (Mirrored::suits(c)) return Mirrored{c}.input_grad(dy.values, w, e, dx, threads);
+  with_rows(c, [&](const auto& rows) {
+    InputGrad{rows}(transformed_if_it_repays(rows, dy, threads), w, e, dx, threads);
+  });
+}
+
+void weight_grad(const Conv& c, const float* x, Deltas dy, Partials out, int threads) {
+  if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy.values, out, threads);
+  if (Mirrored::suits(c)) return Mirrored{c}.weight_grad(x, dy.values, out, threads);
+  with_rows(c, [&](const auto& rows) {
+    WeightGrad{rows}(x, transformed_if_it_repays(rows, dy, threads), out, threads);
   });
 }
 
 }  // namespace
 
-const Kernels DUDLEY_KERNELS = {forward, input_grad, splits, weight_grad, project, gate};
+const Kernels DUDLEY_KERNELS = {needs,      transform_filters, transform_deltas, forward,
+                                input_grad, weight_grad,       filter_scales,    project,
+                                gate,       squared_norms,     tangent_seed};
 
 }  // namespace dudley::cpu

@@ -11,12 +11,14 @@ struct Conv {
   Index batch, height, width, out_height, out_width;
   Index in_channels, out_channels, kernel_h, kernel_w, stride_h, stride_w;
   Index pad_h, pad_w, dilation_h, dilation_w, groups;
+  bool planar;  // the layout of x and dx, for the thin method
 };
 
 // Filter o is v[o] * scale[o].
 struct Filters {
   const float* v;
-  const float* scale;  // or null
+  const float* scale;   // or null
+  const float* panels;  // what `transform_filters` made of them for the forward pass, or null
 };
 
 // What happens to a result before it is stored. Any pointer may be null.
@@ -31,17 +33,56 @@ struct Epilogue {
   std::uint8_t* kept_mask;
 };
 
+// A result's gradient: images, or what `transform_deltas` made of them.
+struct Deltas {
+  const float* values;
+  bool transformed;
+};
+
+// Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.
+struct Partials {
+  float *weight, *bias;
+  const float* sample_scale;  // weighs each sample's share of the bias's gradient
+};
+
+// Without `g`, `v` is the weight itself.
+struct WeightNorm {
+  const float *v, *g;
+  Index filters, length;
+};
+
+// Transformed deltas are `planes` planes, `plane` floats apart, in which samples are `sample`
+// apart.
+struct DeltaLayout {
+  Index planes, sample, plane;
+};
+
+// What a caller must know of a conv. None of it depends on the number of threads.
+struct Needs {
+  const char*
+      method;  // "thin", which alone takes planar images, "mirrored", "winograd" or "direct"
+  Index splits;
+  Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
+  bool shares_deltas;  // transformed deltas are
+  DeltaLayout deltas;
+};
+
 struct Kernels {
+  Needs (*needs)(const Conv&);
+  void (*transform_filters)(const Conv&, Filters, float* panels, int threads);
+  void (*transform_deltas)(const Conv&, const float* dy, float* out, int threads);
   void (*forward)(const Conv&, const float* x, Filters, const Epilogue&, float* y, int threads);
-  void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx,
-                     int threads);
-  // The weight gradient comes as this many partial sums, whatever the number of threads.
-  Index (*splits)(const Conv&);
-  void (*weight_grad)(const Conv&, const float* x, const float* dy, float* partials, int threads);
-  // Adds up the partials into the first. With `g`, that becomes v's gradient under weight norm.
-  void (*project)(float* partials, Index splits, Index filters, Index length, const float* v,
-                  const float* g, float* d_g, int threads);
+  void (*input_grad)(const Conv&, Deltas, Filters, const Epilogue&, float* dx, int threads);
+  void (*weight_grad)(const Conv&, const float* x, Deltas, Partials, int threads);
+  void (*filter_scales)(WeightNorm, float* scales, int threads);
+  // Adds up a weight's partials, and takes them back to v and g. `d_v` may be the first partial.
+  void (*project)(WeightNorm, const float* partials, Index splits, float* d_v, float* d_g,
+                  int threads);
   void (*gate)(const float* values, Index count, const Epilogue&, float* out, int threads);
+  void (*squared_norms)(const float* g, Index samples, Index length, float* out, int threads);
+  // u = c x + 2 e g, with one c and one e a sample.
+  void (*tangent_seed)(const float* x, const float* g, const float* c, const float* e,
+                       Index samples, Index length, float* u, int threads);
 };
 
 // One source, compiled for each instruction set. The last two exist on x86-64 only.
@@ -50,5 +91,10 @@ extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
 // Working memory for a worker of the calling thread. It is kept between calls, because the page
 // faults of fresh memory would cost as much as a small conv.
 float* scratch(int worker, int slot, Index floats);
+
+// The same concern, for tensors. glibc hands freed memory back to the system once there is twice as
+// much as the largest block that it has seen freed, up to 32 MiB. Freeing one such block takes it
+// straight to that limit, and overrides nothing that the user has set.
+void retain_freed_memory();
 
 }  // namespace dudley::cpu

@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <new>
@@ -32,6 +33,11 @@ float* scratch(int worker, int slot, Index floats) {
     buffer.floats = floats;
   }
   return buffer.memory.get();
+}
+
+void retain_freed_memory() {
+  void* volatile block = std::malloc((32 << 20) - (128 << 10));  // never touched
+  std::free(block);
 }
 
 }  // namespace dudley::cpu

@@ -26,6 +26,11 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
+// Some consecutive channels, filters or pixels.
+struct Span {
+  Index first, count;
+};
+
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 constexpr Index most(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -63,10 +68,25 @@ DUDLEY_INLINE void store(float* target, Vec value, Index count) {
   __builtin_expect(count >= kLanes, 1) ? store(target, value) : store_few(target, value, count);
 }
 
-// Fetches what lies `ahead` floats on into L2. That may be past the end, which does no harm.
-DUDLEY_INLINE void prefetch(const float* source, Index ahead) {
-  const auto address = reinterpret_cast<std::uintptr_t>(source) + ahead * sizeof(float);
+// Fetches values[at] into L2. That may be past the end, which does no harm.
+template <class T>
+DUDLEY_INLINE void prefetch(const T* values, Index at) {
+  const auto address = reinterpret_cast<std::uintptr_t>(values) + at * sizeof(T);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// The same into L1, for a store that is soon to come.
+DUDLEY_INLINE void prefetch_near(const float* values, Index at) {
+  const auto address = reinterpret_cast<std::uintptr_t>(values) + at * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1, 3);
+}
+
+// `value`, of which the compiler then knows nothing. In a loop, this keeps it from computing dozens
+// of addresses beforehand, for which it has no registers.
+template <class T>
+DUDLEY_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // Calls work(k, count) for each vector. A constant count keeps the full ones free of calls.
@@ -87,6 +107,20 @@ DUDLEY_INLINE void add_to(float* target, const float* source, Index count) {
   }
   DUDLEY_UNROLL for (int rest = 0; rest < 3; ++rest) {
     if (k + rest < count) target[k + rest] += source[k + rest];
+  }
+}
+
+// Adds `factor` times the sum of some rows to `target`. The rows are read in whole vectors.
+void add_rows(const float* rows, Index stride, Index count, float factor, float* target,
+              Index width) {
+  for (Index k = 0; k < width; k += kLanes) {
+    Vec even{}, odd{};
+    Index row = 0;
+    for (; row + 1 < count; row += 2) {
+      even += load(rows + row * stride + k), odd += load(rows + (row + 1) * stride + k);
+    }
+    if (row < count) even += load(rows + row * stride + k);
+    store(target + k, load(target + k, width - k) + factor * (even + odd), width - k);
   }
 }
 

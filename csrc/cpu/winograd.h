@@ -1,94 +1,52 @@
-// Winograd's minimal filtering on the points 0, 1, -1, 2 and infinity: 25 products for each tile.
-//
-//   y = A' [(G w G') * (B' x B)] A
+// The scheme of `direct.h` for the convs that transforms.h serves, with a row for each tile.
 //
 // A strided conv is a stride-1 conv on its phases, which here are the cells. A 4 x 4 stride-2 conv
 // so has 2 x 2 taps a cell, and 25 products give 4 x 4 outputs where the direct way takes 64.
 #pragma once
 
 #include "direct.h"
+#include "transforms.h"
 
 namespace dudley::cpu {
 namespace {
 
-constexpr int kPoints = 5;
+// A square of pixels, `step` apart, some of which may lie outside the image.
+template <int kSize>
+struct Patch {
+  Index corner, down, across;
+  Index ahead;  // to about the tile below, or in the next sample: too far for the hardware to guess
+  unsigned inside = 0;  // a bit for each pixel
 
-constexpr float power(int point, int exponent, int degree) {
-  constexpr float kFinite[] = {0, 1, -1, 2};
-  if (point == kPoints - 1) return exponent == degree;
-  return exponent ? kFinite[point] * power(point, exponent - 1, degree) : 1;
-}
-
-// Each matrix has a row for each point.
-struct InputMatrix {  // B'
-  static constexpr int kRows = kPoints, kColumns = kPoints;
-  static constexpr float at(int point, int k) {
-    constexpr float kValues[kRows][kColumns] = {{2, -1, -2, 1, 0},
-                                                {0, -2, -1, 1, 0},
-                                                {0, 2, -3, 1, 0},
-                                                {0, -1, 0, 1, 0},
-                                                {0, 2, -1, -2, 1}};
-    return kValues[point][k];
+  DUDLEY_INLINE Patch(Site s, Index step, Index height, Index width, Index channels, Index channel)
+      : corner(((s.sample * height + s.y) * width + s.x) * channels + channel),
+        down(step * width * channels),
+        across(step * channels),
+        ahead(least(height, 4 * step) * width * channels) {
+    unsigned lines = 0, columns = 0;
+    DUDLEY_UNROLL for (int k = 0; k < kSize; ++k) {
+      lines |= unsigned(std::uint64_t(s.y + k * step) < std::uint64_t(height)) << k * kSize;
+      columns |= unsigned(std::uint64_t(s.x + k * step) < std::uint64_t(width)) << k;
+    }
+    inside = lines * columns;
   }
+
+  DUDLEY_INLINE Patch moved(Index channels) const {
+    Patch patch = *this;
+    patch.corner = opaque(corner + channels), patch.inside = opaque(inside);
+    patch.down = opaque(down), patch.across = opaque(across);
+    return patch;
+  }
+  DUDLEY_INLINE bool has(int i, int j) const {
+    return __builtin_expect(inside & 1u << (i * kSize + j), 1);
+  }
+  DUDLEY_INLINE Index at(int i, int j) const { return corner + i * down + j * across; }
 };
-
-template <int kOutputs>
-struct OutputMatrix {  // A
-  static constexpr int kRows = kPoints, kColumns = kOutputs;
-  static constexpr float at(int point, int k) { return power(point, k, kOutputs - 1); }
-};
-
-template <int kTaps>
-struct FilterMatrix {  // G
-  static constexpr int kRows = kPoints, kColumns = kTaps;
-  static constexpr float at(int point, int k) {
-    constexpr float kNorms[] = {2, -2, -6, 6, 1};
-    return power(point, k, kTaps - 1) / kNorms[point];
-  }
-};
-
-template <class Matrix>
-struct Transposed {
-  static constexpr int kRows = Matrix::kColumns, kColumns = Matrix::kRows;
-  static constexpr float at(int row, int k) { return Matrix::at(k, row); }
-};
-
-// Row kRow of the matrix times `in`, without the terms that are zero.
-template <class Matrix, int kRow, int kTerms = Matrix::kColumns>
-DUDLEY_INLINE Vec combine(const Vec (&in)[Matrix::kColumns]) {
-  if constexpr (kTerms == 0) {
-    return -Vec{};  // adding -0 is exact, so the compiler drops it
-  } else if constexpr (constexpr float factor = Matrix::at(kRow, kTerms - 1); factor == 0) {
-    return combine<Matrix, kRow, kTerms - 1>(in);
-  } else {
-    return combine<Matrix, kRow, kTerms - 1>(in) + factor * in[kTerms - 1];
-  }
-}
-
-template <class Matrix, int kRow = 0>
-DUDLEY_INLINE void apply(const Vec (&in)[Matrix::kColumns], Vec (&out)[Matrix::kRows]) {
-  out[kRow] = combine<Matrix, kRow>(in);
-  if constexpr (kRow + 1 < Matrix::kRows) apply<Matrix, kRow + 1>(in, out);
-}
-
-// M X M', where X[i][j] = read(i, j), handed to write(i, j, value).
-template <class Matrix, class Read, class Write>
-DUDLEY_INLINE void transform(Read read, Write write) {
-  Vec half[Matrix::kRows][Matrix::kColumns], in[Matrix::kColumns], out[Matrix::kRows];
-  DUDLEY_UNROLL for (int j = 0; j < Matrix::kColumns; ++j) {
-    DUDLEY_UNROLL for (int i = 0; i < Matrix::kColumns; ++i) in[i] = read(i, j);
-    apply<Matrix>(in, out);
-    DUDLEY_UNROLL for (int i = 0; i < Matrix::kRows; ++i) half[i][j] = out[i];
-  }
-  DUDLEY_UNROLL for (int i = 0; i < Matrix::kRows; ++i) {
-    apply<Matrix>(half[i], out);
-    DUDLEY_UNROLL for (int j = 0; j < Matrix::kRows; ++j) write(i, j, out[j]);
-  }
-}
 
 template <int kTaps, int kStride>
 struct Winograd {
   static constexpr int kSide = kPoints, kParts = kTaps * kTaps, kTile = kPoints + 1 - kTaps;
+  // The point 1 weighs all of a tile's pixels alike.
+  static constexpr int kSumProduct = kSide + 1;
   using Output = OutputMatrix<kTile>;
   using Filter = FilterMatrix<kTaps>;
   const Conv c;
@@ -115,99 +73,109 @@ struct Winograd {
     return {i % kStride * kStride + j % kStride, i / kStride * kTaps + j / kStride};
   }
 
-  // Where a square of pixels lies in an image: pixel (i, j) is at lines[i] + columns[j], which is
-  // negative outside it.
-  template <int kSize>
-  struct Patch {
-    Index lines[kSize], columns[kSize];
-    Index ahead;  // to the tile below, or in the next sample: too far a jump for the hardware
-
-    DUDLEY_INLINE Patch(Index sample, Index top, Index left, Index step, Index height, Index width,
-                        Index channels) {
-      ahead = least(height, kTile * step) * width * channels;
-      constexpr Index kOutside = -(Index{1} << 61);
-      DUDLEY_UNROLL for (int k = 0; k < kSize; ++k) {
-        const Index y = top + k * step, x = left + k * step;
-        lines[k] = y < 0 || y >= height ? kOutside : (sample * height + y) * width * channels;
-        columns[k] = x < 0 || x >= width ? kOutside : x * channels;
-      }
-    }
-    DUDLEY_INLINE Index at(int i, int j) const { return lines[i] + columns[j]; }
-  };
-
-  DUDLEY_INLINE Patch<kSide> input_patch(Site s, int cell) const {
+  DUDLEY_INLINE Patch<kSide> input_patch(Site s, int cell, Span channels) const {
     const Index top = s.y * kTile * kStride + cell / kStride - c.pad_h;
     const Index left = s.x * kTile * kStride + cell % kStride - c.pad_w;
-    return {s.sample, top, left, kStride, c.height, c.width, c.in_channels};
+    return {{s.sample, top, left}, kStride, c.height, c.width, c.in_channels, channels.first};
   }
 
-  DUDLEY_INLINE Patch<kTile> output_patch(Site s) const {
-    return {s.sample, s.y * kTile, s.x * kTile, 1, c.out_height, c.out_width, c.out_channels};
+  DUDLEY_INLINE Patch<kTile> output_patch(Site s, Span channels) const {
+    const Site corner{s.sample, s.y * kTile, s.x * kTile};
+    return {corner, 1, c.out_height, c.out_width, c.out_channels, channels.first};
   }
 
   template <class Matrix, int kSize>
-  static DUDLEY_INLINE void to_rows(const float* image, const Patch<kSize>& patch, Span channels,
+  static DUDLEY_INLINE void to_rows(const float* image, Patch<kSize> where, Index channels,
                                     float* row, Index plane) {
     each_vector(
-        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-          const float* source = image + channels.first + k;
+        channels, DUDLEY_LAMBDA(Index k, Index count) {
+          const auto patch = where.moved(k);
+          float* target = row + k;
           transform<Matrix>(
               DUDLEY_LAMBDA(int i, int j) {
-                if (patch.at(i, j) < 0) return Vec{};
-                prefetch(source + patch.at(i, j), patch.ahead);
-                return load(source + patch.at(i, j), count);
+                if (!patch.has(i, j)) return Vec{};
+                prefetch(image, patch.at(i, j) + patch.ahead);
+                return load(image + patch.at(i, j), count);
               },
               DUDLEY_LAMBDA(int i, int j, Vec value) {
-                store(row + (i * kSide + j) * plane + k, value);
+                store(target, value);
+                prefetch_near(target, 32);
+                target = opaque(target + plane);
               });
         });
   }
 
-  // Calls write(offset in the image, k, count, value) for the pixels inside it.
-  template <class Matrix, int kSize, class Write>
-  static DUDLEY_INLINE void from_rows(const float* row, Index plane, const Patch<kSize>& patch,
-                                      Span channels, Write write) {
-    each_vector(
-        channels.count, DUDLEY_LAMBDA(Index k, Index count) {
-          transform<Transposed<Matrix>>(
-              DUDLEY_LAMBDA(int i, int j) { return load(row + (i * kSide + j) * plane + k); },
-              DUDLEY_LAMBDA(int i, int j, Vec value) {
-                if (patch.at(i, j) >= 0)
-                  write(patch.at(i, j) + channels.first + k, k, count, value);
-              });
-        });
+  // Calls write(i, j, value) for each pixel. The bias goes in before the transform, once for all.
+  template <class Matrix, class Write>
+  static DUDLEY_INLINE void from_rows(const float* source, Index plane, Vec bias, Write write) {
+    const Index line = opaque(kSide * plane);
+    transform<Transposed<Matrix>>(
+        DUDLEY_LAMBDA(int i, int j) {
+          const Vec value = load(source + i * line);
+          if (i + 1 == kSide) source = opaque(source + plane);
+          return i * kSide + j == kSumProduct ? value + bias : value;
+        },
+        write);
   }
 
   void gather(const float* x, Site s, Span channels, float* row, Index plane) const {
-    for (int cell = 0; cell < cells(); ++cell) {
-      to_rows<InputMatrix>(x, input_patch(s, cell), channels, row + cell * channels.count, plane);
+    for (int cell = 0; cell < cells(); ++cell, row += channels.count) {
+      to_rows<InputMatrix>(x, input_patch(s, cell, channels), channels.count, row, plane);
     }
   }
 
-  void scatter(const float* row, Index plane, Site s, Span channels, float* dx) const {
-    for (int cell = 0; cell < cells(); ++cell) {
-      from_rows<InputMatrix>(
-          row + cell * channels.count, plane, input_patch(s, cell), channels,
-          DUDLEY_LAMBDA(Index at, Index, Index count, Vec value) {
-            store(dx + at, load(dx + at, count) + value, count);
+  bool is_pointwise() const { return false; }
+
+  bool scatter_finishes() const {
+    return (rows_h() * kTile + kTaps - 1) * kStride >= c.height + c.pad_h &&
+           (rows_w() * kTile + kTaps - 1) * kStride >= c.width + c.pad_w;
+  }
+
+  // Tiles overlap, and come in order. The first to reach a pixel writes it; the last finishes it.
+  void scatter(const float* row, Index plane, Site s, Span channels, const Epilogue& epilogue,
+               float* dx) const {
+    const Epilogue e = epilogue;  // a copy, which the stores cannot alias
+    const bool below = s.y > 0, beside = s.x > 0;
+    const bool bottom = s.y + 1 == rows_h(), right = s.x + 1 == rows_w();
+    for (int cell = 0; cell < cells(); ++cell, row += channels.count) {
+      const auto where = input_patch(s, cell, channels);
+      each_gated_vector(
+          e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
+            const auto patch = where.moved(k);
+            from_rows<InputMatrix>(
+                row + k, plane, -Vec{}, DUDLEY_LAMBDA(int i, int j, Vec value) {
+                  if (!patch.has(i, j)) return;
+                  const Index at = patch.at(i, j);
+                  if (i < kTile && j < kTile) prepare_store(gate, e, dx, at + patch.ahead);
+                  if ((i < kTaps - 1 && below) || (j < kTaps - 1 && beside))
+                    value += load(dx + at, count);
+                  if ((i < kTile || bottom) && (j < kTile || right))
+                    return activate(gate, e, value, dx, at, count);
+                  store(dx + at, value, count);
+                });
           });
     }
   }
 
   void emit(const float* row, Index plane, Site s, Span channels, const Epilogue& epilogue,
             float* y) const {
-    const Epilogue e = epilogue;  // a copy, which the stores cannot alias
-    from_rows<Output>(
-        row, plane, output_patch(s), channels,
-        DUDLEY_LAMBDA(Index at, Index k, Index count, Vec value) {
-          prefetch(y + at, c.out_height * c.out_width * c.out_channels);
-          value += bias_of(e, s.sample, channels.first + k, count);
-          activate(e, value, y, at, count);
+    const Epilogue e = epilogue;
+    const auto where = output_patch(s, channels);
+    each_gated_vector(
+        e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
+          const auto patch = where.moved(k);
+          const Vec bias = bias_of(e, s.sample, channels.first + k, count);
+          from_rows<Output>(
+              row + k, plane, bias, DUDLEY_LAMBDA(int i, int j, Vec value) {
+                if (!patch.has(i, j)) return;
+                prepare_store(gate, e, y, patch.at(i, j) + patch.ahead);
+                activate(gate, e, value, y, patch.at(i, j), count);
+              });
         });
   }
 
   void absorb(const float* dy, Site s, Span channels, float* row, Index plane) const {
-    to_rows<Output>(dy, output_patch(s), channels, row, plane);
+    to_rows<Output>(dy, output_patch(s, channels), channels.count, row, plane);
   }
 
   // The kSide panels of one line of points. All 25 would not stay in the cache.

@@ -11,6 +11,7 @@ namespace dudley::cpu {
 namespace {
 
 constexpr int kMaxWorkers = 256;
+constexpr Index kMaxSplits = 16;  // of a weight gradient's sum
 
 // Calls work(item, buffers), where each worker has one buffer of each size, in floats.
 template <int kSlots, class Work>
@@ -36,6 +37,15 @@ void share(Index items, int threads, const Index (&sizes)[kSlots], Work work) {
     }
   }
 }
+
+template <class Work>
+void share(Index items, int threads, Work work) {
+  const Index no_buffers[] = {0};
+  share(items, threads, no_buffers, [&](Index item, float**) { work(item); });
+}
+
+// Working memory that all the workers of a call read.
+float* shared_scratch(int slot, Index floats) { return scratch(-1, slot, floats); }
 
 // Into how many pieces to cut each of `items`, at most `limit`, to keep all threads busy.
 Index pieces_for(Index items, int threads, Index limit) {

@@ -14,9 +14,15 @@ Grads = tuple[Tensor | None, ...]
 def will_use(node: Any) -> bool:
     """Whether this backward pass reaches `node`; true when in doubt."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
         return True
+
+
+def grad_nodes(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
+    """The nodes that take the gradients of a Function's tensor arguments, or None."""
+    edges = iter(ctx.next_functions)
+    return [None if tensor is None else next(edges)[0] for tensor in tensors]
 
 
 def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
@@ -25,9 +31,7 @@ def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     `ctx.needs_input_grad` ignores `inputs=`, so with it alone `grad(critic(x), x)` would compute
     every weight gradient and drop it.
     """
-    edges = iter(ctx.next_functions)
-    nodes = [None if tensor is None else next(edges)[0] for tensor in tensors]
-    return [node is not None and will_use(node) for node in nodes]
+    return list(map(will_use, grad_nodes(ctx, tensors)))
 
 
 def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:

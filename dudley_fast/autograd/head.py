@@ -1,4 +1,4 @@
-"""The fused loss heads. Off the GPU they are a few ops on a few numbers, so PyTorch runs them."""
+"""The fused loss heads. Where a back end has none, PyTorch runs their formulas."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def critic_head(
     real: Tensor, fake: Tensor, r1: Tensor | None, multiplier: Tensor | float, objective: Objective
 ) -> CriticTerms:
     backend = backend_for(real)
-    if not backend.runs_kernels:
+    if not backend.fuses_head(real, fake, r1):
         return reference.critic_loss(real, fake, r1, multiplier, objective)
     return CriticTerms(*CriticHead.apply(real, fake, r1, multiplier, objective, backend))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import backend_for
 from ..geometry import Geometry
-from ..layout import image_size, looks_planar, memory_format
+from ..layout import blank_images, image_size, looks_planar
 from ..specs import Epilogue, Layer
 from .engine import Grads
 from .primitives import Site, summed_weight_grad
@@ -21,11 +21,6 @@ from .primitives import Site, summed_weight_grad
 
 def as_geometry(numbers: Sequence[int]) -> Geometry:
     return Geometry._make((*numbers[:-1], bool(numbers[-1])))
-
-
-def images_like(like: Tensor, shape: Sequence[int], planar: bool) -> Tensor:
-    layout = memory_format(planar)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
 @torch.library.custom_op("dudley_fast::conv", mutates_args=())
@@ -68,19 +63,19 @@ def conv_result(
 ) -> Tensor:
     shape = as_geometry(geometry)
     sides = shape.output_size(image_size(x))
-    return images_like(x, (x.shape[0], shape.out_channels, *sides), planar)
+    return blank_images(x, (x.shape[0], shape.out_channels, *sides), planar)
 
 
 @input_grad.register_fake
 def input_grad_result(
     dy: Tensor, weight: Tensor, geometry: Sequence[int], size: Sequence[int], planar: bool
 ) -> Tensor:
-    return images_like(dy, (dy.shape[0], as_geometry(geometry).in_channels, *size), planar)
+    return blank_images(dy, (dy.shape[0], as_geometry(geometry).in_channels, *size), planar)
 
 
 @weight_grad.register_fake
 def weight_grad_result(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor:
-    return images_like(x, as_geometry(geometry).weight_shape, planar=True)
+    return blank_images(x, as_geometry(geometry).weight_shape, planar=True)
 
 
 def keep_for_conv(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -33,7 +33,7 @@ from .schedule import (
     stage_tensors,
     tangent_pass,
     through,
-    wanted_stages,
+    wanted_work,
     with_deltas,
 )
 from .stack import gated, plan_for, sites_and_weights
@@ -105,7 +105,9 @@ class OpenStack(Function):
     @staticmethod
     @without_autocast
     def forward(ctx: Any, plan: Plan, layers: Sequence[Layer], x: Tensor, unit: Tensor) -> Tensor:
-        y, ctx.stages = forward_pass(plan, layers, x, keep_masks=True, keep_inputs=False)
+        y, ctx.stages = forward_pass(
+            plan, layers, x, keep_masks=True, keep_inputs=False, tangent_follows=True
+        )
         ctx.plan, ctx.unit_dtype = plan, unit.dtype
         ctx.set_materialize_grads(False)
         return y
@@ -149,9 +151,8 @@ class Slopes(Function):
         dy, *tensors = ctx.saved_tensors
         stages = restored_stages(plan, ctx.size, tensors)
         layers = [stage.layer for stage in stages]
-        inputs = (dy, *flat_parameters(layers))
-        want_dy, *wanted = wanted_grads(ctx, inputs)
         if torch.is_grad_enabled():
+            inputs = (dy, *flat_parameters(layers))
 
             def slopes(dy: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
                 pairs = zip(stages, plan.layers(parameters), strict=True)
@@ -161,10 +162,11 @@ class Slopes(Function):
                 None,
                 None,
                 None,
-                *differentiate_again(slopes, inputs, (want_dy, *wanted), (u, c)),
+                *differentiate_again(slopes, inputs, wanted_grads(ctx, inputs), (u, c)),
             )
+        want_dy, wanted = wanted_work(ctx, dy, stages)
         u, partials = tangent_pass(
-            plan.backend, stages, u, c.contiguous(), wanted_stages(wanted), to_the_end=want_dy
+            plan.backend, stages, u, c.contiguous(), wanted, to_the_end=want_dy
         )
         return None, None, None, u if want_dy else None, *projected(plan.backend, layers, partials)
 

@@ -31,7 +31,7 @@ from .schedule import (
     stage_tensors,
     tangent_pass,
     through,
-    wanted_stages,
+    wanted_work,
     with_deltas,
 )
 from .stack import Stack, plan_for
@@ -53,7 +53,12 @@ class ScoresAndR1(Function):
         backend = plan.backend
         arranged = backend.arrange(x)
         scores, stages = forward_pass(
-            plan, plan.layers(parameters), arranged, keep_masks=True, keep_inputs=False
+            plan,
+            plan.layers(parameters),
+            arranged,
+            keep_masks=True,
+            keep_inputs=False,
+            tangent_follows=True,
         )
         stages = with_deltas(backend, stages, torch.ones_like(scores))
         assert stages[0].kept is not None
@@ -70,10 +75,8 @@ class ScoresAndR1(Function):
         plan: Plan = ctx.plan
         x, g, *tensors = ctx.saved_tensors
         stages = restored_stages(plan, image_size(x), tensors)
-        inputs = (x, *flat_parameters([stage.layer for stage in stages]))
-        want_x, *wanted = wanted_grads(ctx, inputs)
-
         if torch.is_grad_enabled():
+            inputs = (x, *flat_parameters([stage.layer for stage in stages]))
 
             def general(x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
                 scores, r1 = reference.scores_and_r1(
@@ -81,13 +84,16 @@ class ScoresAndR1(Function):
                 )
                 return scores, r1[: len(g)]
 
-            grads = differentiate_again(general, inputs, (want_x, *wanted), (d_scores, d_r1))
+            grads = differentiate_again(
+                general, inputs, wanted_grads(ctx, inputs), (d_scores, d_r1)
+            )
             return None, None, *grads
 
         c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
+        want_x, wanted = wanted_work(ctx, x, stages)
         dx = input_grads(plan, stages[0], g, c) if want_x else None
-        grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted_stages(wanted))
+        grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted)
         return None, None, dx, *grads
 
 

@@ -1,7 +1,7 @@
 """The passes over a stack of layers, outside autograd. A delta is a pre-activation's gradient."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from ..backends import Backend
 from ..geometry import Geometry, Size
 from ..layout import channels_last, image_size
 from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads
-from .engine import Grads
+from .engine import Grads, grad_nodes, will_use
 
 
 class Plan(NamedTuple):
@@ -52,17 +52,22 @@ def stage_tensors(stages: Sequence[Stage]) -> list[Tensor | None]:
 
 
 def restored_stages(plan: Plan, size: Size, tensors: Sequence[Tensor]) -> list[Stage]:
-    stages = []
+    stages, count = [], len(tensors) // len(plan.shapes)
     for k, (geometry, slope) in enumerate(plan.shapes):
-        v, g, bias, weight, transposed, scale, mask, kept = tensors[8 * k : 8 * k + 8]
+        v, g, bias, weight, *forms, mask, kept = tensors[k * count : (k + 1) * count]
         layer = Layer(geometry, slope, v, g, bias)
-        stages.append(Stage(layer, Filters(weight, transposed, scale), size, mask, kept))
+        stages.append(Stage(layer, Filters(weight, *forms), size, mask, kept))
         size = geometry.output_size(size)
     return stages
 
 
 def forward_pass(
-    plan: Plan, layers: Sequence[Layer], x: Tensor, keep_masks: bool, keep_inputs: bool
+    plan: Plan,
+    layers: Sequence[Layer],
+    x: Tensor,
+    keep_masks: bool,
+    keep_inputs: bool,
+    tangent_follows: bool = False,
 ) -> tuple[Tensor, list[Stage]]:
     stages: list[Stage] = []
     for layer, filters in zip(layers, plan.backend.prepare(layers, x.dtype), strict=True):
@@ -74,6 +79,8 @@ def forward_pass(
             escapes=last and plan.escapes,
             planar=last and plan.planar_output,
         )
+        if tangent_follows:
+            filters = plan.backend.shared_filters(filters, layer.geometry, x)
         y, mask, _ = plan.backend.conv(x, filters, layer.geometry, epilogue)
         stages.append(Stage(layer, filters, image_size(x), mask, x if keep_inputs else None))
         x = y
@@ -87,11 +94,14 @@ def deltas_downward(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> It
         delta = channels_last(dy)
     else:
         delta = backend.gate(dy, top.mask, top.layer.slope)
-    yield delta
-    for stage, below in zip(stages[:0:-1], stages[-2::-1], strict=True):
-        epilogue = Epilogue(slope=below.layer.slope, mask=below.mask)
-        delta = through(backend, stage, delta, epilogue)
+    for k, stage in reversed(list(enumerate(stages))):
+        delta = backend.shared_delta(delta, stage.layer.geometry, stage.input_size)
         yield delta
+        if k:
+            below = stages[k - 1]
+            delta = through(
+                backend, stage, delta, Epilogue(slope=below.layer.slope, mask=below.mask)
+            )
 
 
 def with_deltas(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> list[Stage]:
@@ -125,8 +135,13 @@ def through(backend: Backend, stage: Stage, delta: Tensor, epilogue: Epilogue) -
     return backend.input_grad(delta, stage.filters, geometry, stage.input_size, epilogue).values
 
 
-def wanted_stages(wanted_parameters: Sequence[bool]) -> list[int]:
-    return sorted({index // 3 for index, wanted in enumerate(wanted_parameters) if wanted})
+def wanted_work(ctx: Any, source: Tensor, stages: Sequence[Stage]) -> tuple[bool, list[int]]:
+    """Whether the source's gradient will be used, and the stages of which any parameter's will."""
+    parameters = flat_parameters([stage.layer for stage in stages])
+    first, *nodes = grad_nodes(ctx, (source, *parameters))
+    # Under `autograd.grad`, each yes costs a C++ exception, so one a stage must do.
+    wanted = [k for k in range(len(stages)) if any(map(will_use, nodes[3 * k : 3 * k + 3]))]
+    return will_use(first), wanted
 
 
 def projected(

@@ -11,7 +11,7 @@ from ..backends import Backend, backend_for
 from ..layout import image_size, looks_planar
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, backward_pass, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, without_autocast
 from .primitives import Gate, PreparedWeight, Site
 from .schedule import (
     Plan,
@@ -23,7 +23,7 @@ from .schedule import (
     restored_stages,
     stage_tensors,
     through,
-    wanted_stages,
+    wanted_work,
 )
 
 
@@ -59,9 +59,8 @@ class Stack(Function):
             return (None,) * len(ctx.needs_input_grad)
         x, *tensors = ctx.saved_tensors
         stages = restored_stages(ctx.plan, image_size(x), tensors)
-        want_x, *wanted = wanted_grads(ctx, (x, *flat_parameters([s.layer for s in stages])))
         backward = recorded_backward if torch.is_grad_enabled() else fused_backward
-        return None, None, *backward(ctx.plan, stages, x, dy, want_x, wanted_stages(wanted))
+        return None, None, *backward(ctx.plan, stages, x, dy, *wanted_work(ctx, x, stages))
 
 
 def fused_backward(

@@ -63,7 +63,7 @@ class Upsampling(Function):
                 activation = Epilogue(slope=layer.slope, keep_mask=recording)
                 (y, mask, _), statistics = backend.batch_norm(z, norm, activation)
             if recording:
-                kept += [source, *filters, z.values if norm else None, mask, statistics]
+                kept += [source, z.values if norm else None, mask, statistics, *filters]
         ctx.backend, ctx.blocks = backend, blocks
         ctx.save_for_backward(x, *parameters, *kept)
         return y
@@ -72,8 +72,8 @@ class Upsampling(Function):
     @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
         backend: Backend = ctx.backend
-        count, saved = len(ctx.blocks), ctx.saved_tensors
-        inputs, rest = saved[: -7 * count], saved[-7 * count :]
+        count, each, saved = len(ctx.blocks), 4 + len(Filters._fields), ctx.saved_tensors
+        inputs, rest = saved[: -each * count], saved[-each * count :]
         wanted = wanted_grads(ctx, inputs)
         if torch.is_grad_enabled():
 
@@ -83,16 +83,16 @@ class Upsampling(Function):
             return None, None, None, None, *differentiate_again(plain, inputs, wanted, [dy])
 
         blocks = with_parameters(ctx.blocks, inputs[1:])
-        kept = [rest[7 * k : 7 * k + 7] for k in range(count)]
+        kept = [rest[each * k : each * (k + 1)] for k in range(count)]
         partials, dx = {}, None
         d_affines: list[Tensor] = []
         dz = backend.arrange(dy)
         for k in reversed(range(count)):
-            source, geometry, filters = kept[k][0], blocks[k].layer.geometry, Filters(*kept[k][1:4])
+            source, geometry, filters = kept[k][0], blocks[k].layer.geometry, Filters(*kept[k][4:])
             if wanted[1 + k]:
                 partials[k] = backend.weight_grad(dz, source, geometry, with_bias=False)
             if k > 0 and (norm := blocks[k - 1].norm):
-                z, mask, statistics = kept[k - 1][4:]
+                z, mask, statistics = kept[k - 1][1:4]
                 gating = Epilogue(
                     slope=blocks[k - 1].layer.slope, mask=mask, moments=True, partner=z
                 )

@@ -76,6 +76,9 @@ def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
 class AtenBackend:
     runs_kernels = False
 
+    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        return False
+
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         return [Filters(prepared_weight(layer, dtype)) for layer in layers]
 
@@ -86,6 +89,12 @@ class AtenBackend:
 
     def arrange(self, x: Tensor) -> Tensor:
         return channels_last(x)
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+        return filters
+
+    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
+        return delta
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         bias, scale = epilogue.bias, epilogue.sample_scale

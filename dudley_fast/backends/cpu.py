@@ -1,18 +1,22 @@
 """The C++ kernels of csrc/cpu as a back end, for float32. What they lack comes from aten."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from ..geometry import Geometry, Size
-from ..layout import channels_last, image_size, laid_out
+from ..layout import blank_images, channels_last, image_size, is_channels_last, laid_out
 from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
 from . import aten
+from .cpu_head import CpuHead
 from .native import address
-from .torch_convs import shape_only
+
+# As in csrc/cpu/thin.h: a layer with so few channels on one side, and so few taps on them.
+THIN_CHANNELS, THIN_TAPS = 7, 256
 
 
 def load_cpu_extension() -> Any:
@@ -22,19 +26,85 @@ def load_cpu_extension() -> Any:
 def wins(geometry: Geometry) -> bool:
     """Whether these kernels beat oneDNN and BLAS. A rule, so that every run chooses alike."""
     if geometry.is_linear:
-        return False
+        # Only while a call's overhead counts for more than its product.
+        return (
+            geometry.in_channels <= 1024 and geometry.filter_length * geometry.out_channels <= 2**17
+        )
+    if geometry.out_channels <= THIN_CHANNELS:
+        # So few filters leave most lanes idle, except in the kernels of csrc/cpu/mirrored.h.
+        return (
+            geometry.groups == 1
+            and geometry.in_channels > THIN_CHANNELS
+            and geometry.stride == geometry.dilation == (1, 1)
+            and (geometry.taps == 1 or any(geometry.padding))  # or it may leave a single pixel
+            and geometry.taps * geometry.out_channels <= THIN_TAPS
+        )
     # Narrow groups use only part of each cache line, which long filters make up for.
     narrowest = min(geometry.group_inputs, geometry.group_outputs)
     return geometry.groups == 1 or narrowest >= (8 if geometry.taps >= 32 else 16)
 
 
 def floats(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.to(torch.float32).contiguous()
+    return None if tensor is None else tensor.float().contiguous()
 
 
-class CpuBackend(aten.AtenBackend):
+def is_transformed(delta: Tensor) -> bool:
+    return delta.ndim == 3
+
+
+class Problem(NamedTuple):
+    """A conv on one shape, with the `Needs` of csrc/cpu/kernels.h."""
+
+    method: str
+    conv: Any
+    planar_conv: Any  # None where the input must be channels-last
+    output_shape: tuple[int, ...]
+    splits: int
+    panel_floats: int
+    shares_deltas: bool
+    delta_shape: tuple[int, int, int]
+    delta_strides: tuple[int, int, int]
+
+    def reading(self, x: Tensor) -> tuple[Any, Tensor]:
+        if self.planar_conv and x.is_contiguous():
+            return self.planar_conv, x
+        return self.conv, channels_last(x)
+
+    def blank_deltas(self, like: Tensor) -> Tensor:
+        return like.new_empty_strided(self.delta_shape, self.delta_strides)
+
+    def readable(self, delta: Tensor) -> Tensor:
+        if not is_transformed(delta):
+            return channels_last(delta)
+        if delta.stride() == self.delta_strides:
+            return delta
+        return self.blank_deltas(delta).copy_(delta)  # a slice, or a saved-tensor hook's copy
+
+
+class CpuBackend(CpuHead, aten.AtenBackend):
     def __init__(self, extension: Any, build: str, serves: Callable[[Geometry], bool]) -> None:
         self.extension, self.kernels, self.serves = extension, extension.builds()[build], serves
+        self.problem = lru_cache(1024)(self.described)
+
+    def described(self, geometry: Geometry, batch: int, size: Size) -> Problem:
+        sides = geometry.output_size(size)
+        conv, planar_conv = (
+            self.extension.Conv(batch, *size, *sides, *geometry[:-1], planar)
+            for planar in (False, True)
+        )
+        method, splits, panel_floats, shares_deltas, layout = self.kernels.needs(conv)
+        planes, sample, plane = layout
+        return Problem(
+            method,
+            conv,
+            planar_conv if method == "thin" else None,
+            (batch, geometry.out_channels, *sides),
+            splits,
+            panel_floats,
+            shares_deltas,
+            (batch, planes, sample),
+            (sample, plane, 1),
+        )
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         return [
@@ -44,12 +114,43 @@ class CpuBackend(aten.AtenBackend):
             for layer in layers
         ]
 
-    @staticmethod
-    def unpacked(layer: Layer) -> Filters:
-        """The kernels scale and repack each block of `v` as they reach it, so nothing is copied."""
-        v = layer.v.detach().reshape(layer.geometry.weight_shape).to(torch.float32).contiguous()
-        scale = None if layer.g is None else layer.g.flatten() / aten.filter_norms(v).flatten()
+    def weight_norm(self, geometry: Geometry, v: Tensor | None, g: Tensor | None) -> Any:
+        sizes = geometry.out_channels, geometry.filter_length
+        return self.extension.WeightNorm(address(v), address(g), *sizes)
+
+    def unpacked(self, layer: Layer) -> Filters:
+        """The kernels scale and repack `v` themselves, so it is not copied."""
+        v = layer.v.detach().reshape(layer.geometry.weight_shape).float().contiguous()
+        g = floats(layer.g)
+        if g is None:
+            return Filters(v)
+        scale = g.new_empty(g.numel())
+        norm = self.weight_norm(layer.geometry, v, g)
+        self.kernels.filter_scales(norm, address(scale), get_num_threads())
         return Filters(v, scale=scale)
+
+    def filters(self, filters: Filters) -> Any:
+        return self.extension.Filters(
+            *map(address, (filters.weight, filters.scale, filters.panels))
+        )
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+        problem = self.problem(geometry, x.shape[0], image_size(x))
+        if not (self.serves(geometry) and problem.panel_floats):
+            return filters
+        panels = x.new_empty(problem.panel_floats)
+        self.kernels.transform_filters(
+            problem.conv, self.filters(filters), address(panels), get_num_threads()
+        )
+        return filters._replace(panels=panels)
+
+    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
+        problem = self.problem(geometry, delta.shape[0], size)
+        if not (self.serves(geometry) and problem.shares_deltas):
+            return delta
+        delta, out = channels_last(delta), problem.blank_deltas(delta)
+        self.kernels.transform_deltas(problem.conv, address(delta), address(out), get_num_threads())
+        return out
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
@@ -63,25 +164,21 @@ class CpuBackend(aten.AtenBackend):
 
     def projected(self, layer: Layer, partials: PartialGrads) -> LayerGrads:
         (geometry, _, v, g, _), (weight, bias, _) = layer, partials
-        d_g = None if g is None else g.new_empty(g.shape)
-        operands = (None, None) if g is None else (floats(v), floats(g))
-        sizes = len(weight), geometry.out_channels, geometry.filter_length
-        self.kernels.project(
-            address(weight), *sizes, *map(address, (*operands, d_g)), torch.get_num_threads()
-        )
+        splits, operands = weight.shape[0], (None, None) if g is None else (floats(v), floats(g))
         # Not a view, so that autograd may add to it in place.
-        d_v = (
-            weight[0].view(v.shape).detach()
-            if len(weight) == 1
-            else weight[0].clone().view(v.shape)
-        )
-        return LayerGrads(d_v, d_g, None if bias is None else bias[0])
+        d_v = weight.view(v.shape).detach() if splits == 1 else weight.new_empty(v.shape)
+        d_g = None if g is None else weight.new_empty(g.shape)
+        norm, outputs = self.weight_norm(geometry, *operands), map(address, (d_v, d_g))
+        self.kernels.project(norm, address(weight), splits, *outputs, get_num_threads())
+        return LayerGrads(d_v, d_g, None if bias is None else bias.sum(0))
 
-    def described(self, geometry: Geometry, batch: int, size: Size) -> Any:
-        return self.extension.Conv(batch, *size, *geometry.output_size(size), *geometry[:-1])
+    def arrange(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] <= THIN_CHANNELS and x.is_contiguous() else channels_last(x)
 
-    def finishing(self, epilogue: Epilogue, out: Tensor, work: Callable[[Any], None]) -> Result:
-        """Runs `work`, which fills `out` through the extension's form of `epilogue`."""
+    def finish(
+        self, kernel: Any, operands: Sequence[Any], epilogue: Epilogue, out: Tensor
+    ) -> Result:
+        """Runs a kernel that fills `out` through an epilogue."""
         bias, scale = floats(epilogue.bias), floats(epilogue.sample_scale)
         mask = signs = kept = None
         activates = epilogue.slope is not None
@@ -91,41 +188,34 @@ class CpuBackend(aten.AtenBackend):
         elif activates and epilogue.keep_mask:
             kept = torch.empty_like(out, dtype=torch.bool)
         settings = address(bias), address(scale), activates, epilogue.slope or 0.0
-        work(self.extension.Epilogue(*settings, *map(address, (mask, signs, kept))))
+        native = self.extension.Epilogue(*settings, *map(address, (mask, signs, kept)))
+        kernel(*operands, native, address(out), get_num_threads())
         return Result(laid_out(out, epilogue.planar), kept)
-
-    def run(
-        self,
-        kernel: Any,
-        conv: Any,
-        source: Tensor,
-        filters: Filters,
-        epilogue: Epilogue,
-        out: Tensor,
-    ) -> Result:
-        source = channels_last(source)
-        operands = address(source), address(filters.weight), address(filters.scale)
-        return self.finishing(
-            epilogue,
-            out,
-            lambda e: kernel(conv, *operands, e, address(out), torch.get_num_threads()),
-        )
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
-        y = shape_only(x, (len(x), geometry.out_channels, *geometry.output_size(image_size(x))))
-        conv = self.described(geometry, len(x), image_size(x))
-        return self.run(self.kernels.forward, conv, x, filters, epilogue, y)
+        problem = self.problem(geometry, x.shape[0], image_size(x))
+        conv, x = problem.reading(x)
+        y = blank_images(x, problem.output_shape, planar=False)
+        return self.finish(
+            self.kernels.forward, (conv, address(x), self.filters(filters)), epilogue, y
+        )
 
     def input_grad(
         self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
-        dx = shape_only(dy, (len(dy), geometry.in_channels, *size))
-        conv = self.described(geometry, len(dy), size)
-        return self.run(self.kernels.input_grad, conv, dy, filters, epilogue, dx)
+        problem = self.problem(geometry, dy.shape[0], size)
+        # Masks are channels-last.
+        planar = epilogue.planar and epilogue.slope is None and problem.planar_conv is not None
+        dy, conv = problem.readable(dy), problem.planar_conv if planar else problem.conv
+        dx = blank_images(dy, (dy.shape[0], geometry.in_channels, *size), planar)
+        deltas = self.extension.Deltas(address(dy), is_transformed(dy))
+        return self.finish(
+            self.kernels.input_grad, (conv, deltas, self.filters(filters)), epilogue, dx
+        )
 
     def weight_grad(
         self,
@@ -137,21 +227,32 @@ class CpuBackend(aten.AtenBackend):
     ) -> PartialGrads:
         if not self.serves(geometry):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale)
-        x, dy, conv = (
-            channels_last(x),
-            channels_last(dy),
-            self.described(geometry, len(x), image_size(x)),
-        )
-        weight = x.new_empty(self.kernels.splits(conv), *geometry.weight_shape)
-        self.kernels.weight_grad(conv, *map(address, (x, dy, weight)), torch.get_num_threads())
-        return PartialGrads(weight, aten.bias_grad(dy, sample_scale) if with_bias else None, True)
+        problem = self.problem(geometry, x.shape[0], image_size(x))
+        (conv, x), dy, scale = problem.reading(x), problem.readable(dy), floats(sample_scale)
+        weight = x.new_empty((problem.splits, *geometry.weight_shape))
+        bias = x.new_empty((problem.splits, geometry.out_channels)) if with_bias else None
+        deltas = self.extension.Deltas(address(dy), is_transformed(dy))
+        partials = self.extension.Partials(*map(address, (weight, bias, scale)))
+        self.kernels.weight_grad(conv, address(x), deltas, partials, get_num_threads())
+        return PartialGrads(weight, bias, disposable=True)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
-        dy, out = channels_last(dy), shape_only(dy, dy.shape)
+        dy, out = channels_last(dy), blank_images(dy, dy.shape, planar=False)
+        epilogue = Epilogue(slope=slope, mask=mask)
+        return self.finish(self.kernels.gate, (address(dy), dy.numel()), epilogue, out).values
 
-        def work(epilogue: Any) -> None:
-            self.kernels.gate(
-                address(dy), dy.numel(), epilogue, address(out), torch.get_num_threads()
-            )
+    def squared_norms(self, g: Tensor) -> Tensor:
+        g, samples = g if g.is_contiguous() else channels_last(g), g.shape[0]
+        out = g.new_empty(samples)
+        sizes = samples, g.numel() // samples
+        self.kernels.squared_norms(address(g), *sizes, address(out), get_num_threads())
+        return out
 
-        return self.finishing(Epilogue(slope=slope, mask=mask), out, work).values
+    def tangent_seed(self, x: Tensor, g: Tensor, c: Tensor, e: Tensor) -> Tensor:
+        if g.shape != x.shape:
+            return super().tangent_seed(x, g, c, e)
+        planar = not is_channels_last(x)
+        operands = laid_out(x, planar), laid_out(g, planar), floats(c), floats(e)
+        u, sizes = blank_images(x, x.shape, planar), (x.shape[0], x.numel() // x.shape[0])
+        self.kernels.tangent_seed(*map(address, operands), *sizes, address(u), get_num_threads())
+        return u

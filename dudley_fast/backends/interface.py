@@ -1,4 +1,4 @@
-"""What a back end provides. All tensors are 4-D, none is empty, and no call records autograd."""
+"""What a back end provides. Images are 4-D, none is empty, and no call records autograd."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,8 +11,11 @@ from ..specs import Epilogue, Filters, Layer, LayerGrads, Normalisation, Partial
 
 
 class Backend(Protocol):
-    # True for the GPU back ends, which also fuse the loss head.
+    # True for the GPU back ends, which also fuse the generator's head.
     runs_kernels: bool
+
+    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        """Whether it has a `critic_head` and a `critic_head_backward` for these."""
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         """Normalise, cast and repack the layers' weights."""
@@ -24,6 +27,12 @@ class Backend(Protocol):
 
     def arrange(self, x: Tensor) -> Tensor:
         """`x` in a dense layout that the convs read without converting it again."""
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+        """`filters`, with whatever several forward convs on the shape of `x` can share."""
+
+    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
+        """`delta` as both gradients read it. Only its first axis need still be that of images."""
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         """The forward conv."""

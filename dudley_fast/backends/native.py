@@ -47,7 +47,7 @@ class NativeWeightNorm:
             self.extension.PrepareJob(
                 self.describe(layer), address(weight), self.types[weight.dtype], address(transposed)
             )
-            for layer, (weight, transposed, _) in zip(layers, filters, strict=True)
+            for layer, (weight, transposed, *_) in zip(layers, filters, strict=True)
         ]
         self.launch(self.extension.prepare_filters, jobs, layers[0].v)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..geometry import Geometry, Size
-from ..layout import channels_last, image_size
+from ..layout import blank_images, channels_last, image_size
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -43,13 +43,6 @@ def conv_backward(x: Tensor, weight: Tensor, dy: Tensor, geometry: Geometry, whi
     )
     grad: Tensor = grads[which]
     return grad
-
-
-def shape_only(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """An operand whose values are never read. A broadcast one would be copied out in full."""
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
-    )
 
 
 def suits_phases(geometry: Geometry, size: Size) -> bool:
@@ -93,7 +86,8 @@ def input_grad(
     if dy.is_cpu and suits_phases(geometry, size):
         return input_grad_by_phases(dy, weight, geometry, size)
     if x is None or x.dtype != dy.dtype:
-        x = shape_only(dy, (len(dy), geometry.in_channels, *size))
+        # Its values are never read, but a broadcast stand-in would be copied out in full.
+        x = blank_images(dy, (len(dy), geometry.in_channels, *size), planar=False)
     return conv_backward(x, weight, dy, geometry, which=0)
 
 
@@ -112,5 +106,5 @@ def weight_grad(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
         return as_images(as_rows(dy).T @ as_rows(x), geometry.kernel)
     if x.is_cpu and geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x):
         return weight_grad_as_conv(x, dy, geometry)
-    weight = shape_only(x, geometry.weight_shape)
+    weight = blank_images(x, geometry.weight_shape, planar=False)
     return conv_backward(channels_last(x), weight, dy, geometry, which=1)

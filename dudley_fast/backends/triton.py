@@ -13,9 +13,9 @@ from ..kernels.conv_forward import conv_forward, forward_product
 from ..kernels.conv_input_grad import conv_input_grad, input_grad_product
 from ..kernels.conv_weight_grad import conv_weight_grad, weight_grad_product
 from ..kernels.epilogue import apply_epilogue
-from ..kernels.launch import arithmetic, blank, blank_images, readable
+from ..kernels.launch import arithmetic, blank, readable
 from ..kernels.tiles import Product, Tile, conv_tile, weight_grad_tile
-from ..layout import is_channels_last
+from ..layout import blank_images, is_channels_last
 from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
 from .torch_convs import as_images
 
@@ -65,6 +65,9 @@ class TritonBackend:
     def __init__(self, weight_norm: WeightNormKernels) -> None:
         self.weight_norm = weight_norm
 
+    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        return True
+
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         filters = []
         for geometry, _, v, _, _ in layers:
@@ -95,6 +98,12 @@ class TritonBackend:
 
     def arrange(self, x: Tensor) -> Tensor:
         return readable(x)
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+        return filters
+
+    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
+        return delta
 
     def conv(
         self,

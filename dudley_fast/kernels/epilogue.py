@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import channels_last, is_channels_last
+from ..layout import blank_images, channels_last, is_channels_last
 from ..specs import Epilogue, Result
 from .indexing import element_offsets, widen
-from .launch import blank, blank_images, launch, needs_wide_offsets
+from .launch import blank, launch, needs_wide_offsets
 from .tiles import ceil_div
 
 

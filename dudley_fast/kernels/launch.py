@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ..geometry import Geometry
-from ..layout import channels_last, is_channels_last, memory_format
+from ..layout import channels_last, is_channels_last
 from .tiles import Arithmetic
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -30,13 +30,6 @@ def launch(kernel: Any, programs: int, *args: Any, warps: int = 4, stages: int =
 
 def blank(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
-
-
-def blank_images(
-    like: Tensor, shape: Sequence[int], planar: bool, dtype: torch.dtype | None = None
-) -> Tensor:
-    layout = memory_format(planar)
-    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
 
 
 def needs_wide_offsets(*tensors: Tensor) -> bool:

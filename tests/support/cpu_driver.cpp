@@ -3,8 +3,11 @@
 #include <cmath>
 #include <cstdio>
 #include <random>
+#include <set>
+#include <string>
 #include <vector>
 
+#include "head.h"
 #include "kernels.h"
 
 using namespace dudley::cpu;
@@ -23,9 +26,9 @@ std::vector<float> noise(Index count) {
 
 Conv random_conv(int trial) {
   Conv c{};
-  const bool winograd = trial % 2;
+  const bool winograd = trial % 4 == 1, thin = trial % 4 == 2, mirrored = trial % 4 == 3;
   const std::vector<Index> widths =
-      winograd ? std::vector<Index>{16, 17, 24, 35} : std::vector<Index>{1, 3, 8, 13, 16, 37};
+      winograd ? std::vector<Index>{16, 17, 24, 35, 50} : std::vector<Index>{1, 3, 8, 13, 16, 37};
   c.batch = pick({1, 2, 3}), c.groups = pick({1, 1, 2});
   c.in_channels = c.groups * pick(widths), c.out_channels = c.groups * pick(widths);
   c.kernel_h = pick({1, 2, 3, 5}), c.kernel_w = pick({1, 3, 4, 9});
@@ -36,6 +39,15 @@ Conv random_conv(int trial) {
   if (winograd) {
     c.kernel_h = c.kernel_w = trial % 3 ? 4 : 3, c.stride_h = c.stride_w = trial % 3 == 1 ? 2 : 1;
     c.dilation_h = c.dilation_w = 1, c.out_height = pick({4, 7, 8}), c.out_width = pick({7, 8, 11});
+    if (trial % 5 == 0) c.batch = 20, c.groups = 1, c.in_channels = 35, c.out_channels = 17;
+  } else if (thin || mirrored) {
+    c.groups = c.dilation_h = c.dilation_w = 1;
+    c.in_channels = pick({1, 3, 4}), c.out_channels = pick({8, 13, 32, 37});
+    c.out_height = pick({1, 9, 37}), c.out_width = pick({9, 67, 130});
+    c.stride_h = std::min(c.stride_h, c.kernel_h), c.stride_w = std::min(c.stride_w, c.kernel_w);
+    if (mirrored) std::swap(c.in_channels, c.out_channels), c.stride_h = c.stride_w = 1;
+  } else if (trial % 16 == 0) {
+    c.kernel_h = c.kernel_w = c.stride_h = c.stride_w = 1, c.pad_h = c.pad_w = 0;
   }
   auto side = [](Index& out, Index kernel, Index stride, Index dilation, Index pad) {
     const Index reach = dilation * (kernel - 1) + 1 - 2 * pad;
@@ -77,46 +89,96 @@ bool agrees(const std::vector<float>& values, const std::vector<double>& truths)
   return error <= 1e-10 * size;
 }
 
-bool check(const Kernels& kernels, const Conv& c) {
+template <class T>
+std::vector<T> planar(const Conv& c, const std::vector<T>& images) {
+  std::vector<T> out(images.size());
+  const Index pixels = c.height * c.width, size = pixels * c.in_channels;
+  for (std::size_t k = 0; k < images.size(); ++k) {
+    out[k / size * size + k % c.in_channels * pixels + k % size / c.in_channels] = images[k];
+  }
+  return out;
+}
+
+std::set<std::string> seen;
+
+bool check(const Kernels& kernels, Conv c) {
   const Index length = c.in_channels / c.groups * c.kernel_h * c.kernel_w, filters = c.out_channels;
-  const auto x = noise(c.batch * c.height * c.width * c.in_channels), v = noise(filters * length);
+  auto x = noise(c.batch * c.height * c.width * c.in_channels), v = noise(filters * length);
   const auto dy = noise(c.batch * c.out_height * c.out_width * filters);
-  const auto scale = noise(filters), bias = noise(filters);
-  std::vector<double> true_y(dy.size()), true_dx(x.size()), true_dw(v.size());
+  const auto scale = noise(filters), bias = noise(filters), of_samples = noise(c.batch);
+  std::vector<double> true_y(dy.size()), true_dx(x.size()), true_dw(v.size()), true_db(filters);
   each_product(c, [&](Index i, Index w, Index o) {
     const double weight = double{v[w]} * scale[w / length];
     true_y[o] += weight * x[i], true_dx[i] += weight * dy[o], true_dw[w] += double{x[i]} * dy[o];
   });
   std::vector<std::uint8_t> kept(dy.size()), mask(x.size());
   for (std::size_t k = 0; k < dy.size(); ++k) {
+    true_db[k % filters] += dy[k] * of_samples[k * c.batch / dy.size()];
     true_y[k] += bias[k % filters], true_y[k] *= true_y[k] > 0 ? 1 : 0.5;
   }
   for (std::size_t k = 0; k < x.size(); ++k) true_dx[k] *= (mask[k] = dice() % 2) ? 1 : 0.5;
 
-  const Index splits = kernels.splits(c);
-  std::vector<float> y(dy.size(), NAN), dx(x.size(), NAN), dw(splits * v.size(), NAN), d_g(filters);
-  const Filters w{v.data(), scale.data()};
+  const Needs needs = kernels.needs(c);
+  seen.insert(needs.method);
+  if (needs.method == std::string("thin") && dice() % 2) {
+    seen.insert("planar");
+    c.planar = true, x = planar(c, x), mask = planar(c, mask), true_dx = planar(c, true_dx);
+  }
+  Filters w{v.data(), scale.data(), nullptr};
+  std::vector<float> panels(needs.panel_floats), transformed;
+  if (needs.panel_floats && dice() % 2) {
+    seen.insert("shared filters");
+    kernels.transform_filters(c, w, panels.data(), 2);
+    w.panels = panels.data();
+  }
+  Deltas deltas{dy.data(), false};
+  if (needs.shares_deltas && dice() % 2) {
+    seen.insert("shared deltas");
+    const DeltaLayout layout = needs.deltas;
+    transformed =
+        std::vector<float>((layout.planes - 1) * layout.plane + c.batch * layout.sample, NAN);
+    kernels.transform_deltas(c, dy.data(), transformed.data(), 2);
+    deltas = {transformed.data(), true};
+  }
+
+  const Index splits = needs.splits;
+  std::vector<float> y(dy.size(), NAN), dx(x.size(), NAN), dw(splits * v.size(), NAN);
+  std::vector<float> db(splits * filters, NAN), d_bias(filters), d_v(v.size()), d_g(filters);
   const Epilogue gating{nullptr, nullptr, true, 0.5f, mask.data(), nullptr, nullptr};
   kernels.forward(c, x.data(), w, {bias.data(), nullptr, true, 0.5f, nullptr, nullptr, kept.data()},
                   y.data(), 2);
-  kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
-  kernels.weight_grad(c, x.data(), dy.data(), dw.data(), 2);
-  kernels.project(dw.data(), splits, filters, length, nullptr, nullptr, nullptr, 2);
-  bool right = agrees(y, true_y) && agrees(dx, true_dx) && agrees(dw, true_dw);
+  kernels.input_grad(c, deltas, w, gating, dx.data(), 2);
+  kernels.weight_grad(c, x.data(), deltas, {dw.data(), db.data(), of_samples.data()}, 2);
+  kernels.project({nullptr, nullptr, filters, length}, dw.data(), splits, d_v.data(), nullptr, 2);
+  kernels.project({nullptr, nullptr, filters, 1}, db.data(), splits, d_bias.data(), nullptr, 2);
+  bool right = agrees(y, true_y) && agrees(dx, true_dx) && agrees(d_v, true_dw);
+  right &= agrees(d_bias, true_db);
   for (std::size_t k = 0; k < y.size(); ++k) right &= kept[k] == (y[k] > 0);
 
-  kernels.project(dw.data(), 1, filters, length, v.data(), scale.data(), d_g.data(), 2);
   kernels.gate(x.data(), x.size(), gating, dx.data(), 2);
   for (std::size_t k = 0; k < x.size(); ++k) right &= dx[k] == x[k] * (mask[k] ? 1 : 0.5f);
+
+  // These are here for the sanitizers alone. The Python tests hold their values.
+  const WeightNorm norm{v.data(), scale.data(), filters, length};
+  kernels.project(norm, dw.data(), splits, dw.data(), d_g.data(), 2);
+  kernels.filter_scales(norm, d_g.data(), 2);
+  kernels.squared_norms(v.data(), filters, length, d_g.data(), 2);
+  kernels.tangent_seed(v.data(), v.data(), bias.data(), bias.data(), filters, length, d_v.data(),
+                       2);
+  const Objective objective{Bound(dice() % 4), false, 0.5, 1, 1};
+  const Values real{d_g.data(), filters}, fake{d_bias.data(), filters};
+  const auto [terms, memo] = critic_head(objective, real, fake, {}, 1);
+  critic_head_backward(objective, real, fake, memo, terms, real, fake, {});
   return right;
 }
 
 }  // namespace
 
 int main() {
-  for (int trial = 0; trial < 60; ++trial) {
+  for (int trial = 0; trial < 120; ++trial) {
     if (!check(DUDLEY_KERNELS, random_conv(trial)))
       return std::printf("wrong in trial %d\n", trial);
   }
+  for (const std::string& route : seen) std::printf("%s, ", route.c_str());
   std::puts("all right");
 }
