@@ -93,7 +93,6 @@ def head(setting: Setting, batch: int = 64) -> Case:
         lambda: build(lambda *inputs: df.functional.critic_loss(*inputs).loss),
         lambda _, wrap: build(lambda *inputs: stock_head(*inputs, 1.0)[0]),
         full=False,
-        with_aten=False,
     )
 
 

@@ -83,9 +83,7 @@ def family_step(name: str, setting: Setting, toy: bool) -> Case:
         ]
         return gradients(model, setting, lambda: wrapped(model, *inputs, stock_scores_and_r1))
 
-    case = line_up(
-        f"{name}, {penalty}", len(real), setting, ours, theirs, full=real.is_cuda, with_aten=False
-    )
+    case = line_up(f"{name}, {penalty}", len(real), setting, ours, theirs, full=real.is_cuda)
     if "scale" in name:  # 1-D weights have no other layout
         del case.variants["channels-last"]
     case.seconds = 5

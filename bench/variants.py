@@ -126,7 +126,6 @@ def line_up(
     ours: Callable[[], Work],
     theirs: Callable[[Callable[[Any], Any], Callable[..., Any]], Work],
     full: bool = True,
-    with_aten: bool = True,
 ) -> Case:
     """`theirs(arrange, wrap)` builds PyTorch's version. Short of `full`, only eager ones run."""
     on_gpu = setting.device.type == "cuda"
@@ -145,7 +144,7 @@ def line_up(
         if on_gpu:
             variants["torch.compile, graph"] = lambda: in_graph(tuned(compiled), setting.device)
     variants[OURS] = lambda: with_cudnn_benchmark(ours())
-    if with_aten and not on_gpu:
+    if not on_gpu:
         variants[f"{OURS}, aten only"] = lambda: on_backend("aten", ours())
     if full and on_gpu:
         variants[f"{OURS}, graph"] = lambda: in_graph(with_cudnn_benchmark(ours()), setting.device)

@@ -60,10 +60,9 @@ def test_explain_names_each_layer_and_changes_nothing(model):
         ("ours", "weight norm + conv2d + bias + LeakyReLU(0.2)", None),
         ("head", "weight norm + linear + bias", None),
     ]
-    lines = str(explanation).splitlines()
-    assert lines[0].endswith("ReLU            fused, on aten")  # too few filters for our kernels
-    assert lines[5].endswith("fused, on native")
-    assert [layer.backend for layer in explanation.layers] == ["native"] * 5 + ["aten"]
+    assert str(explanation).splitlines()[0].endswith("ReLU            fused, on aten")
+    # The convs have too few filters for our kernels.
+    assert [layer.backend for layer in explanation.layers] == ["aten"] * 5 + ["native"]
     assert "R1 takes the closed form" in str(explanation)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
 

@@ -78,8 +78,11 @@ DUDLEY_INLINE void add_products(const ScatteredProduct p, Vec (&sums)[kTileRows]
 
 // Writes whole vectors, so `b` and `c` must have room for `columns` rounded up.
 void multiply(const Product& p, Index rows, Index columns) {
-  if (columns > kLanes) return multiply_rows<kTileRows, 2>(p, 0, rows);
-  multiply_rows<kTileRows, 1>(p, 0, rows);
+  if (columns <= kLanes) return multiply_rows<kTileRows, 1>(p, 0, rows);
+  // A last tile of two rows would wait on its own sums, so two tiles of four end such a product.
+  const Index tail = rows > kTileRows && rows % kTileRows == 2 && kTileRows == 6 ? 8 : 0;
+  multiply_rows<kTileRows, 2>(p, 0, rows - tail);
+  if (tail) multiply_rows<4, 2>(p, rows - tail, rows);
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ struct Winograd {
           transform<Matrix>(
               DUDLEY_LAMBDA(int i, int j) {
                 if (!patch.has(i, j)) return Vec{};
-                prefetch(image, patch.at(i, j) + patch.ahead);
+                if (least(i, j) >= kSize - kTile) prefetch(image, patch.at(i, j) + patch.ahead);
                 return load(image + patch.at(i, j), count);
               },
               DUDLEY_LAMBDA(int i, int j, Vec value) {
@@ -146,6 +146,7 @@ struct Winograd {
                 row + k, plane, -Vec{}, DUDLEY_LAMBDA(int i, int j, Vec value) {
                   if (!patch.has(i, j)) return;
                   const Index at = patch.at(i, j);
+                  prefetch_near(dx, at + 16);
                   if (i < kTile && j < kTile) prepare_store(gate, e, dx, at + patch.ahead);
                   if ((i < kTaps - 1 && below) || (j < kTaps - 1 && beside))
                     value += load(dx + at, count);
