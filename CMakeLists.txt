@@ -27,7 +27,7 @@ if(DUDLEY_MODULE STREQUAL "_C")
   return()
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp csrc/cpu/head.cpp csrc/cpu/scratch.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp csrc/cpu/head.cpp csrc/cpu/pages.cpp)
 
 # Only GNU OpenMP is shared with torch. A second runtime beside torch's can abort the process.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")

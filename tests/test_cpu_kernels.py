@@ -293,7 +293,7 @@ def test_python_threads_run_their_kernels_side_by_side(backend):
 )
 def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path):
     """With 16 lanes this is the AVX-512 build's source, on whatever instructions are here."""
-    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("kernels", "head", "scratch")]
+    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("kernels", "head", "pages")]
     sources.append(ROOT / "tests/support/cpu_driver.cpp")
     options = (
         "-std=c++17 -O1 -fopenmp -Wno-psabi -fsanitize=address,undefined -fno-sanitize-recover"

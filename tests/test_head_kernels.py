@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import dudley_fast as df
 
@@ -48,6 +49,16 @@ def test_the_cpus_head(bound, norm, size):
     truths = results(df.functional.critic_loss, exact, weights, **settings)
     torch.testing.assert_close(ours, truths, rtol=1e-6, atol=1e-9, check_dtype=False)
     assert df.functional.critic_loss(scores[0] * torch.nan, scores[1], **settings).loss.isnan()
+
+
+def test_the_cpus_head_leaves_what_it_cannot_read_to_pytorch():
+    real, fake, r1 = torch.rand(3, 5)
+    expected = df.functional.critic_loss(real, fake, r1).loss
+    wrapped = df.functional.critic_loss(real, TwoTensor(fake, fake), r1).loss
+    torch.testing.assert_close(wrapped.a, expected)
+    wide = df.functional.critic_loss(real, fake, r1.double()).loss
+    torch.testing.assert_close(wide.float(), expected)
+    assert df.functional.critic_loss(1e30 * real, fake).loss.isinf()
 
 
 @pytest.mark.parametrize("bound", BOUNDS)

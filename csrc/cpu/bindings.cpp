@@ -4,6 +4,7 @@
 
 #include "head.h"
 #include "kernels.h"
+#include "pages.h"
 
 namespace py = pybind11;
 using namespace dudley::cpu;
@@ -107,6 +108,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("gate", method(&Kernels::gate));
   module.def("critic_head", &critic_head);
   module.def("critic_head_backward", &critic_head_backward);
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("builds", &builds);
 #ifdef _OPENMP
   module.attr("has_threads") = true;

@@ -88,13 +88,4 @@ struct Kernels {
 // One source, compiled for each instruction set. The last two exist on x86-64 only.
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
 
-// Working memory for a worker of the calling thread. It is kept between calls, because the page
-// faults of fresh memory would cost as much as a small conv.
-float* scratch(int worker, int slot, Index floats);
-
-// The same concern, for tensors. glibc hands freed memory back to the system once there is twice as
-// much as the largest block that it has seen freed, up to 32 MiB. Freeing one such block takes it
-// straight to that limit, and overrides nothing that the user has set.
-void retain_freed_memory();
-
 }  // namespace dudley::cpu

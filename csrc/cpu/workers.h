@@ -5,6 +5,7 @@
 #include <omp.h>
 #endif
 
+#include "pages.h"
 #include "simd.h"
 
 namespace dudley::cpu {
@@ -23,7 +24,14 @@ void share(Index items, int threads, const Index (&sizes)[kSlots], Work work) {
     for (int slot = 0; slot < kSlots; ++slot)
       buffers[worker][slot] = scratch(worker, slot, sizes[slot]);
   }
-  Index next = 0;
+  // Each worker starts on its own stretch, and then helps the others. From layer to layer it so
+  // meets the same samples, which matters where cores do not share a cache.
+  struct alignas(64) Stretch {
+    Index next, end;
+  } stretches[kMaxWorkers];
+  for (int worker = 0; worker < workers; ++worker) {
+    stretches[worker] = {items * worker / workers, items * (worker + 1) / workers};
+  }
 #ifdef _OPENMP
   // Always the whole pool: GNU OpenMP ends the threads that a smaller team leaves out.
 #pragma omp parallel num_threads(threads) if (workers > 1)
@@ -32,8 +40,12 @@ void share(Index items, int threads, const Index (&sizes)[kSlots], Work work) {
   const int worker = 0;
 #endif
   {
-    for (Index item; (item = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < items;) {
-      work(item, buffers[worker]);
+    for (int turn = 0; turn < workers; ++turn) {
+      Stretch& stretch = stretches[(worker + turn) % workers];
+      while (__atomic_load_n(&stretch.next, __ATOMIC_RELAXED) < stretch.end) {
+        const Index item = __atomic_fetch_add(&stretch.next, 1, __ATOMIC_RELAXED);
+        if (item < stretch.end) work(item, buffers[worker]);
+      }
     }
   }
 }

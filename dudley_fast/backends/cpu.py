@@ -17,6 +17,7 @@ from .native import address
 
 # As in csrc/cpu/thin.h: a layer with so few channels on one side, and so few taps on them.
 THIN_CHANNELS, THIN_TAPS = 7, 256
+HUGE_PAGES_FROM_BYTES = 2**22
 
 
 def load_cpu_extension() -> Any:
@@ -27,9 +28,7 @@ def wins(geometry: Geometry) -> bool:
     """Whether these kernels beat oneDNN and BLAS. A rule, so that every run chooses alike."""
     if geometry.is_linear:
         # Only while a call's overhead counts for more than its product.
-        return (
-            geometry.in_channels <= 1024 and geometry.filter_length * geometry.out_channels <= 2**17
-        )
+        return geometry.filter_length <= min(1024, 2**17 // geometry.out_channels)
     if geometry.out_channels <= THIN_CHANNELS:
         # So few filters leave most lanes idle, except in the kernels of csrc/cpu/mirrored.h.
         return (
@@ -105,6 +104,12 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             (batch, planes, sample),
             (sample, plane, 1),
         )
+
+    def target(self, fresh: Tensor | None) -> int:
+        """The address of a tensor that a kernel is to fill."""
+        if fresh is not None and fresh.nbytes >= HUGE_PAGES_FROM_BYTES:
+            self.extension.prefer_huge_pages(address(fresh), fresh.nbytes)
+        return address(fresh)
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         return [
@@ -188,8 +193,10 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         elif activates and epilogue.keep_mask:
             kept = torch.empty_like(out, dtype=torch.bool)
         settings = address(bias), address(scale), activates, epilogue.slope or 0.0
-        native = self.extension.Epilogue(*settings, *map(address, (mask, signs, kept)))
-        kernel(*operands, native, address(out), get_num_threads())
+        native = self.extension.Epilogue(
+            *settings, address(mask), address(signs), self.target(kept)
+        )
+        kernel(*operands, native, self.target(out), get_num_threads())
         return Result(laid_out(out, epilogue.planar), kept)
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
@@ -232,7 +239,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         weight = x.new_empty((problem.splits, *geometry.weight_shape))
         bias = x.new_empty((problem.splits, geometry.out_channels)) if with_bias else None
         deltas = self.extension.Deltas(address(dy), is_transformed(dy))
-        partials = self.extension.Partials(*map(address, (weight, bias, scale)))
+        partials = self.extension.Partials(self.target(weight), address(bias), address(scale))
         self.kernels.weight_grad(conv, address(x), deltas, partials, get_num_threads())
         return PartialGrads(weight, bias, disposable=True)
 
@@ -254,5 +261,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         planar = not is_channels_last(x)
         operands = laid_out(x, planar), laid_out(g, planar), floats(c), floats(e)
         u, sizes = blank_images(x, x.shape, planar), (x.shape[0], x.numel() // x.shape[0])
-        self.kernels.tangent_seed(*map(address, operands), *sizes, address(u), get_num_threads())
+        self.kernels.tangent_seed(
+            *map(address, operands), *sizes, self.target(u), get_num_threads()
+        )
         return u

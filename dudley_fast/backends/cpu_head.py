@@ -18,8 +18,10 @@ class CpuHead:
     extension: Any
 
     def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
-        same_dtype = r1 is None or r1.dtype == real.dtype
-        return same_dtype and real.numel() + fake.numel() <= MOST_SCORES
+        # A subclass may have no memory of its own.
+        tensors = (real, fake) if r1 is None else (real, fake, r1)
+        readable = all(type(each) is Tensor and each.dtype == torch.float32 for each in tensors)
+        return readable and real.numel() + fake.numel() <= MOST_SCORES
 
     def objective(self, objective: Objective) -> Any:
         bound, gamma, dv_weight, r1_weight, norm = objective
@@ -41,11 +43,9 @@ class CpuHead:
         terms, kept = self.extension.critic_head(
             self.objective(objective), *map(self.values, dense), float(multiplier)
         )
-        rounded = real.new_tensor(terms).unbind()
         # Not views, which autograd would not let the caller write to.
-        return CriticTerms._make(map(Tensor.clone, rounded)), real.new_tensor(
-            kept, dtype=torch.float64
-        )
+        rounded = map(Tensor.clone, real.new_tensor(terms).unbind())
+        return CriticTerms._make(rounded), real.new_tensor(kept, dtype=torch.float64)
 
     def critic_head_backward(
         self,

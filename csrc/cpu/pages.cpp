@@ -1,10 +1,14 @@
+#include "pages.h"
+
 #include <cstdlib>
 #include <map>
 #include <memory>
 #include <new>
 #include <utility>
 
-#include "kernels.h"
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace dudley::cpu {
 namespace {
@@ -38,6 +42,14 @@ float* scratch(int worker, int slot, Index floats) {
 void retain_freed_memory() {
   void* volatile block = std::malloc((32 << 20) - (128 << 10));  // never touched
   std::free(block);
+}
+
+void prefer_huge_pages(std::uintptr_t address, Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  const auto first = (address + kHuge - 1) / kHuge * kHuge, end = (address + bytes) / kHuge * kHuge;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace dudley::cpu
