@@ -1,7 +1,6 @@
 """The "auto" back end on a GPU: each conv pass takes the fastest of cuDNN and Triton's tiles."""
 
 import hashlib
-import os
 from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import triton.testing
 from torch import Tensor
 
 from .. import kernels
+from ..caches import cache_folder
 from ..geometry import Geometry, Size
 from ..kernels.conv_forward import forward_product
 from ..kernels.conv_weight_grad import bias_grad, weight_grad_product
@@ -41,8 +41,6 @@ def gpu_tuner(device: torch.device) -> Tuner:
         f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, "
         f"Triton {triton.__version__}, kernels {hashlib.sha256(sources).hexdigest()[:12]}"
     )
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get("DUDLEY_FAST_CACHE") or Path(caches, "dudley_fast")
 
     def seconds(work: Callable[[], object]) -> float:
         with torch.cuda.device(device):
@@ -52,7 +50,7 @@ def gpu_tuner(device: torch.device) -> Tuner:
         with torch.cuda.device(device):
             return bool(torch.cuda.is_current_stream_capturing())
 
-    return Tuner(WinnerStore(Path(folder), setting), seconds, is_capturing)
+    return Tuner(WinnerStore(cache_folder(), setting), seconds, is_capturing)
 
 
 def totals(outcome: Result | PartialGrads) -> list[Tensor]:

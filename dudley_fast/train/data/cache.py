@@ -18,6 +18,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from ...caches import cache_folder
 from ..errors import RunError
 from .decoding import Size, chunks_of, target_size
 from .drawn import draw_shapes
@@ -46,8 +47,7 @@ def load_images(path: Path | str | None, size: int | None = None) -> ImageSet:
         return ImageSet(train, test)
     path = Path(path)
     files, place = listing_of(path), os.fsencode(f"{path.resolve()} {size}")
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(os.environ.get("DUDLEY_FAST_CACHE") or Path(caches, "dudley_fast"), "data")
+    root = cache_folder() / "data"
     folder = root / hashlib.sha256(place).hexdigest()[:24]
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
