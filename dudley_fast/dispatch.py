@@ -22,8 +22,13 @@ def is_traced() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    # torch 2.11's Dynamo takes `torch.compiler.is_exporting()` to be true under any compile.
+    return torch.compiler._is_exporting_flag
+
+
 def needs_stock_ops() -> bool:
-    return torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+    return is_exporting() or torch._C._are_functorch_transforms_active()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -12,7 +12,7 @@ from .backends import backend_for
 from .convert.request import input_gradient_to_follow
 from .convert.runs import Run, whole_critic
 from .convert.sequential import execute, reshaped
-from .dispatch import autocast_dtype, checked_input, is_traced
+from .dispatch import autocast_dtype, checked_input, is_exporting, is_traced
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
@@ -29,7 +29,7 @@ def scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = critic(x)
         r1 = grad(scores.sum(), x, create_graph=True)[0].square().flatten(1).sum(1)
     """
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():
         return uncompiled_scores_and_r1(critic, x)
     checks.batch("x", x)
     run = recognised(critic, x)

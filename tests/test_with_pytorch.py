@@ -151,6 +151,14 @@ def test_first_order_compiles_whole_and_keeps_the_fused_ops(backend):
     assert ops <= {event.name for event in profile.events()}
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_holds_only_stock_ops(strict):
+    critic, x = cases.tiny_critic().double(), images().detach()
+    program = torch.export.export(critic, (x,), strict=strict)
+    assert not [node for node in program.graph.nodes if "dudley_fast" in str(node.target)]
+    torch.testing.assert_close(program.module()(x), critic(x))
+
+
 def test_an_accelerated_module_compiles_whole():
     torch.compiler.reset()
     (fast, twin), x = pair(residual()), images()
