@@ -30,9 +30,13 @@ struct Canvas {
     return {item / pieces, first, least(lines * pitch, first + piece_length)};
   }
 
+  Index plane_start(Index channel, Index phase_h, Index phase_w) const {
+    return ((channel * c.stride_h + phase_h) * c.stride_w + phase_w) * plane;
+  }
+
   Index place(Index channel, Index i, Index j) const {
-    const Index phase = (channel * c.stride_h + i % c.stride_h) * c.stride_w + j % c.stride_w;
-    return phase * plane + i / c.stride_h * pitch + j / c.stride_w;
+    const Index start = plane_start(channel, i % c.stride_h, j % c.stride_w);
+    return start + i / c.stride_h * pitch + j / c.stride_w;
   }
 
   // The first output pixel of a sample at or after a position.
@@ -56,8 +60,7 @@ struct Canvas {
         for (Index i = 0; i < c.stride_h && count > 0; ++i) {
           const Index y = line * c.stride_h + i - c.pad_h, x = low * c.stride_w + j - c.pad_w;
           for (Index channel = 0; channel < c.in_channels && y >= 0 && y < c.height; ++channel) {
-            const Index phase = (channel * c.stride_h + i) * c.stride_w + j;
-            visit(phase * plane + line * pitch + low - p.first,
+            visit(plane_start(channel, i, j) + line * pitch + low - p.first,
                   start + channel * deep + (y * c.width + x) * across, c.stride_w * across, count);
           }
         }

@@ -49,7 +49,7 @@ struct Direct {
     if (top >= 0 && left >= 0 && top + (c.kernel_h - 1) * c.dilation_h < c.height &&
         left + (c.kernel_w - 1) * c.dilation_w < c.width &&
         last + channels.count + kLanes <= input_size()) {
-      // A line of the window is one run where its pixels adjoin, as in an image's first layer.
+      // A line of the window is one run where its pixels adjoin.
       const bool adjoin = across == channels.count;
       const Index runs = adjoin ? 1 : c.kernel_w,
                   length = (adjoin ? c.kernel_w : 1) * channels.count;

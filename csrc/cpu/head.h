@@ -8,7 +8,7 @@
 
 namespace dudley::cpu {
 
-enum class Bound { kNone, kLinear, kTanh, kSoftplus };
+enum class Bound { kLinear, kTanh, kSoftplus, kNone };  // in the order of `checks.BOUNDS`
 
 struct Objective {
   Bound bound;

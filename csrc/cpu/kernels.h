@@ -59,11 +59,10 @@ struct DeltaLayout {
 
 // What a caller must know of a conv. None of it depends on the number of threads.
 struct Needs {
-  const char*
-      method;  // "thin", which alone takes planar images, "mirrored", "winograd" or "direct"
+  const char* method;  // "winograd", "direct", "mirrored", or "thin", which may take planar images
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
-  bool shares_deltas;  // transformed deltas are
+  bool shares_deltas;  // whether transformed deltas are worth keeping
   DeltaLayout deltas;
 };
 

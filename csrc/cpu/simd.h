@@ -68,17 +68,13 @@ DUDLEY_INLINE void store(float* target, Vec value, Index count) {
   __builtin_expect(count >= kLanes, 1) ? store(target, value) : store_few(target, value, count);
 }
 
-// Fetches values[at] into L2. That may be past the end, which does no harm.
-template <class T>
+// Fetches values[at] into L2, or into L1 for a store that is soon to come. That may be past the
+// end, which does no harm.
+constexpr bool kForStore = true;
+template <bool kStores = false, class T>
 DUDLEY_INLINE void prefetch(const T* values, Index at) {
   const auto address = reinterpret_cast<std::uintptr_t>(values) + at * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-// The same into L1, for a store that is soon to come.
-DUDLEY_INLINE void prefetch_near(const float* values, Index at) {
-  const auto address = reinterpret_cast<std::uintptr_t>(values) + at * sizeof(float);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 1, 3);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), kStores, kStores ? 3 : 2);
 }
 
 // `value`, of which the compiler then knows nothing. In a loop, this keeps it from computing dozens

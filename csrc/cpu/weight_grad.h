@@ -24,7 +24,8 @@ struct WeightGrad {
     const Index block = least(ceil_div(rows.all, splits), kProducts > 1 ? 64 : 128);
     const PlaneSize gathered(block, cells * width), absorbed(block, height);
     const Index sums_plane = spread(cells * width * kPanel), panel_size = kProducts * sums_plane;
-    const Index sizes[] = {kProducts * gathered.plane, kProducts * absorbed.plane,
+    const Index sizes[] = {kProducts * gathered.plane,
+                           dy.transformed ? 0 : kProducts * absorbed.plane,
                            ceil_div(height, kPanel) * panel_size,
                            round_up(cells * Scheme::kParts * width, kLanes) * kLanes};
     share(split_items * splits, threads, sizes, [&](Index item, float** buffers) {

@@ -99,7 +99,7 @@ struct Winograd {
               },
               DUDLEY_LAMBDA(int i, int j, Vec value) {
                 store(target, value);
-                prefetch_near(target, 32);
+                prefetch<kForStore>(target, 32);
                 target = opaque(target + plane);
               });
         });
@@ -146,7 +146,7 @@ struct Winograd {
                 row + k, plane, -Vec{}, DUDLEY_LAMBDA(int i, int j, Vec value) {
                   if (!patch.has(i, j)) return;
                   const Index at = patch.at(i, j);
-                  prefetch_near(dx, at + 16);
+                  prefetch<kForStore>(dx, at + 16);
                   if (i < kTile && j < kTile) prepare_store(gate, e, dx, at + patch.ahead);
                   if ((i < kTaps - 1 && below) || (j < kTaps - 1 && beside))
                     value += load(dx + at, count);

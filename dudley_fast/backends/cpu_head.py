@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks import BOUNDS
 from ..specs import CriticTerms, Objective
 from .native import address
 
-BOUNDS = (None, "linear", "tanh", "softplus")
 # Past this many scores, PyTorch's vector ops are faster than one scalar loop.
 MOST_SCORES = 2048
 
