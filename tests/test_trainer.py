@@ -1,7 +1,9 @@
 """Each recipe's step against the same method in plain PyTorch, and `fit` on users' own parts."""
 
 import copy
+import gc
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import dudley_fast as df
-from dudley_fast.train import RECIPES, Recipe, RunError, Trainer, fit
+from dudley_fast.train import RECIPES, Recipe, RunError, Trainer, fit, pace, records
 from dudley_fast.train.data import Frame
 from dudley_fast.train.recipes import overridden
 from dudley_fast.train.saved_run import networks
@@ -145,15 +147,14 @@ class Points(Dataset):
         return torch.tensor([index / 3, 1.0]) + 0.1 * torch.randn(2), "label"
 
 
-def own_trainer(activation=nn.ReLU):
+def own_trainer(activation=nn.ReLU, **options):
     torch.manual_seed(0)
     generator, critic = (
         nn.Linear(3, 2),
         nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 1)),
     )
-    return Trainer(
-        generator, critic, Recipe(batch_size=4, lr_decay=0.5, average=0.9), latent_size=3
-    )
+    recipe = Recipe(batch_size=4, lr_decay=0.5, average=0.9)
+    return Trainer(generator, critic, recipe, latent_size=3, **options)
 
 
 def test_fit_resumes_exactly_on_any_networks_and_dataset(tmp_path):
@@ -172,3 +173,52 @@ def test_fit_goes_on_where_a_critic_has_no_bound(tmp_path, capsys):
     fit(own_trainer(lambda: nn.Softmax(1)), Points(), tmp_path, 2, workers=1)
     assert "No Lipschitz measures for this critic: softmax" in capsys.readouterr().out
     assert (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("start_up", "seconds", "expected"),
+    [
+        (None, [70, 1, 3, 2], 4 * 3 / 6),  # a CPU's own
+        (4, [70, 5, 4, 30, 1, 3, 2], 4 * 3 / 6),
+        (4, [70, 5, 4, 30], 4 / 4),
+        (4, [80], 4 / 80),
+    ],
+)
+def test_the_rate_leaves_out_start_up_and_pictures(
+    start_up, seconds, expected, tmp_path, monkeypatch, capsys
+):
+    spent, step = [], Trainer.step
+    monkeypatch.setattr(pace, "perf_counter", lambda: sum(spent))
+    monkeypatch.setattr(records.Records, "picture", lambda self: spent.append(1000))
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, x: spent.append(seconds[self.steps]) or step(self, x)
+    )
+    if start_up:
+        monkeypatch.setattr(Trainer, "start_up_steps", start_up)
+    assert fit(own_trainer(), Points(), tmp_path, len(seconds), save_every=3) == expected
+    assert records.read_metrics(tmp_path)[-1]["images_per_second"] == expected
+    assert f"{expected:.0f} images/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_a_dropped_trainer_is_freed_without_the_garbage_collector(graph, tmp_path):
+    own_trainer()  # the first optimiser imports Dynamo, which keeps the callers' frames
+    gc.disable()
+    try:
+        trainer = own_trainer(graph=graph)
+        fit(trainer, Points(), tmp_path, 1)
+        fit(trainer, Points(), tmp_path, 2, resume=True)
+        parts = [weakref.ref(p) for p in (trainer, trainer.run_iteration, trainer.critic_optimiser)]
+        del trainer
+        assert [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_copy_of_a_trainer_trains_its_own_networks():
+    trainer = own_trainer()
+    trainer.step(torch.randn(4, 2))
+    twin, before = copy.deepcopy(trainer), trainer.generator.weight.clone()
+    twin.step(torch.randn(4, 2))
+    assert torch.equal(trainer.generator.weight, before)
+    assert not torch.equal(twin.generator.weight, before)

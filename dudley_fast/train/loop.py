@@ -2,7 +2,6 @@
 
 import errno
 import math
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from tqdm import tqdm
 from .checkpoint import NAME, load_checkpoint, save_checkpoint
 from .data import Batches
 from .errors import RunError, Stopped
+from .pace import Pace
 from .ranks import deferred_signals, from_all_ranks, rank
 from .records import RUN_FILES, Records
 from .trainer import Trainer
@@ -51,26 +51,29 @@ def fit(
         else:
             save(trainer, folder, identity)
         records = Records(folder, trainer, batches)
-        first, started, epoch, rate = trainer.steps, time.perf_counter(), -1, 0.0
+        first, epoch, rate = trainer.steps, -1, 0.0
+        pace = Pace(batches.size, trainer.start_up_steps, trainer.device)
         bar = tqdm(initial=first, total=steps, unit="step", mininterval=0.5, disable=rank() > 0)
         with bar:
             for step, images in enumerate(batches.between(first, steps), first + 1):
                 if epoch != (epoch := batches.epoch_at(step - 1)):
                     trainer.set_epoch(epoch)
                 terms, signal_number = trainer.step(images), stop.received()
+                pace.count_step()
                 saves = signal_number or step % save_every == 0 or step == steps
                 if saves or step % log_every == 0:  # reading a term waits for the device
                     if not all(map(math.isfinite, from_all_ranks(terms.loss.item()))):
                         raise diverged(trainer, "the loss is")
-                    rate = (step - first) * batches.size / (time.perf_counter() - started)
+                    rate = pace.images_per_second()
                     records.log(terms, rate)
                     bar.set_postfix_str(f"{rate:,.0f} images/s, gap {terms.gap:.3f}", refresh=False)
                 bar.update()
                 if saves:
-                    save(trainer, folder, identity)
-                    if signal_number:
-                        raise Stopped(signal_number, step)
-                    records.picture()
+                    with pace.paused():  # the first picture compiles kernels of its own
+                        save(trainer, folder, identity)
+                        if signal_number:
+                            raise Stopped(signal_number, step)
+                        records.picture()
     return rate
 
 

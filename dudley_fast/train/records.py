@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,9 @@ class Records:
             self.measure(signed(self.real).to(trainer.device, fake.dtype), fake.to(trainer.device))
         weights = last_weight(trainer.generator)
         self.board.add_histogram("generator_last_weights", weights, trainer.steps)
-        draw_curves(self.rows, weights, self.folder / "curves.png")
+        # On a stack of its own: Matplotlib leaves cycles that hold its callers, and so the trainer.
+        with ThreadPoolExecutor(1) as aside:
+            aside.submit(draw_curves, self.rows, weights, self.folder / "curves.png").result()
 
     def measure(self, real: Tensor, fake: Tensor) -> None:
         recipe, reach = self.trainer.recipe, max(1.0, real.abs().max().item())

@@ -1,7 +1,9 @@
 """One GAN iteration."""
 
 import copy
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from ..models import LATENT_SIZE
 from .objective import Objective, StepTerms
 from .ranks import world_size
 from .recipes import RECIPES, Recipe
+
+WARM_UP_STEPS = 3
 
 
 class Trainer:
@@ -60,9 +64,22 @@ class Trainer:
         self.average = copy.deepcopy(generator).requires_grad_(False) if recipe.average else None
         self.black = torch.full((), -1.0, device=self.device, dtype=first.dtype)
         self.one = torch.ones((), device=self.device)  # which `backward` would fill anew each time
-        self.run_iteration = (
-            graphed(self.iteration) if graph and world_size() == 1 else self.iteration
-        )
+        self.graph = graph and world_size() == 1
+
+    @cached_property
+    def run_iteration(self) -> Callable[[Tensor], StepTerms]:
+        # Weakly, so that a dropped trainer frees its graph without the garbage collector.
+        iteration = partial(type(self).iteration, weakref.proxy(self))
+        return graphed(iteration, WARM_UP_STEPS) if self.graph else iteration
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not run this trainer's iteration."""
+        return {name: value for name, value in vars(self).items() if name != "run_iteration"}
+
+    @property
+    def start_up_steps(self) -> int:
+        """The first steps, which compile and tune kernels, and on a GPU capture the graph."""
+        return WARM_UP_STEPS + 1 if self.device.type == "cuda" else 1
 
     @property
     def sampler(self) -> nn.Module:
@@ -162,5 +179,4 @@ class Trainer:
         for name, part in self.parts().items():
             part.load_state_dict(state[name])
         self.set_epoch(0)  # the state may come from another kind of device
-        if isinstance(self.run_iteration, graphed):
-            self.run_iteration = graphed(self.iteration)  # the optimisers' tensors are new
+        vars(self).pop("run_iteration", None)  # a graph would hold the optimisers' old tensors
