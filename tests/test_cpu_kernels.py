@@ -140,6 +140,20 @@ def test_epilogues(seed, gate, backend):
     )
 
 
+@pytest.mark.parametrize("slope", [0.0, 0.25])
+@pytest.mark.parametrize("channels", [3, 37])
+def test_the_gate_treats_infinities_and_nan_as_eager_does(slope, channels, backend):
+    odd = torch.tensor([-torch.inf, -1, -0.0, 0, 1, torch.inf, torch.nan])
+    x, dy = odd[torch.randint(7, (2, 9, 1, 8, 8))]
+    geometry, dy = Geometry(1, channels), dy.expand(-1, channels, -1, -1)
+    z = x.expand_as(dy).clone().requires_grad_()
+    y = F.leaky_relu(z, slope) if slope else F.relu(z)
+    (filters,) = backend.prepare([Layer(geometry, slope, torch.ones(channels))], x.dtype)
+    ours, kept, _ = backend.conv(x, filters, geometry, Epilogue(slope=slope, keep_mask=True))
+    found = [ours, backend.gate(dy, kept, slope), backend.gate(dy, ours, slope)]
+    torch.testing.assert_close(found, [y, *plain.grads(y, [z], dy) * 2], equal_nan=True)
+
+
 @pytest.mark.parametrize("seed", range(0, 16, 2))
 def test_an_infinite_pixel_stays_in_its_sample(seed, backend):
     geometry, shape = ragged_shape(seed)

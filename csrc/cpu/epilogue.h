@@ -58,13 +58,22 @@ DUDLEY_INLINE Vec bias_of(const Epilogue& e, Index sample, Index channel, Index 
   return e.sample_scale ? bias * e.sample_scale[sample] : bias;
 }
 
+// As in PyTorch, a NaN passes ReLU, and takes LeakyReLU's slope.
+DUDLEY_INLINE Ints passes(const Epilogue& e, Vec signs) {
+  return (signs == signs ? signs : Vec{} + (e.slope == 0 ? 1.f : 0.f)) > 0;
+}
+
+// ReLU selects, because a product with zero would turn an infinity into NaN.
+DUDLEY_INLINE Vec gated(const Epilogue& e, Ints on, Vec value) {
+  return on ? value : Vec(Ints(value * e.slope) & (Vec{} + e.slope != 0));
+}
+
 __attribute__((noinline)) void activate_few(const Epilogue e, Vec value, float* out, Index at,
                                             Index count) {
-  for (Index lane = 0; lane < count; ++lane, ++at) {
-    const bool on = e.mask ? e.mask[at] : (e.signs ? e.signs[at] : value[lane]) > 0;
-    out[at] = on || !e.activates ? value[lane] : value[lane] * e.slope;
-    if (e.kept_mask) e.kept_mask[at] = on;
-  }
+  Ints on = passes(e, e.signs ? load_few(e.signs + at, count) : value);
+  for (Index lane = 0; lane < count && e.mask; ++lane) on[lane] = e.mask[at + lane];
+  store_few(out + at, e.activates ? gated(e, on, value) : value, count);
+  for (Index lane = 0; lane < count && e.kept_mask; ++lane) e.kept_mask[at + lane] = on[lane] != 0;
 }
 
 // What decides where the slope applies. Each kind has its own code, without a branch a vector.
@@ -99,9 +108,9 @@ DUDLEY_INLINE void activate(Gate, const Epilogue& e, Vec value, float* out, Inde
   if constexpr (std::is_same_v<Gate, LaneByLane>) return activate_few(e, value, out, at, count);
   Ints on = ~Ints{};
   if constexpr (std::is_same_v<Gate, GivenMask>) on = load_mask(e.mask + at, Lanes{});
-  if constexpr (std::is_same_v<Gate, GivenSigns>) on = load(e.signs + at) > 0;
-  if constexpr (std::is_same_v<Gate, OwnSigns>) on = value > 0;
-  store(out + at, on ? value : value * e.slope);
+  if constexpr (std::is_same_v<Gate, GivenSigns>) on = passes(e, load(e.signs + at));
+  if constexpr (std::is_same_v<Gate, OwnSigns>) on = passes(e, value);
+  store(out + at, std::is_same_v<Gate, NoGate> ? value : gated(e, on, value));
   if constexpr (std::is_same_v<Gate, OwnSigns>) {
     if (e.kept_mask) store_mask(e.kept_mask + at, on, Lanes{});
   }

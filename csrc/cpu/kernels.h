@@ -26,7 +26,7 @@ struct Epilogue {
   const float* bias;
   const float* sample_scale;  // multiplies the bias
   bool activates;
-  float slope;
+  float slope;  // 0 is ReLU
   // The slope applies where `mask` is 0, or `signs` is not positive, or else the value itself.
   const std::uint8_t* mask;
   const float* signs;
