@@ -1,7 +1,9 @@
 """The certified bound against dense SVDs and sampled slopes, and the measures that use it."""
 
+import dataclasses
 import math
 import random
+import types
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.nn.utils import parametrizations
 import dudley_fast as df
 from dudley_fast.convert.copying import copied
 from dudley_fast.geometry import Geometry
-from dudley_fast.lipschitz import conv_norm
+from dudley_fast.lipschitz import conv_norm, propagation
 
 from .support import cases, critics
 from .support.critics import Around
@@ -202,6 +204,101 @@ def test_the_papers_critics():
 def test_an_op_with_no_known_bound_is_named(middle, message):
     with pytest.raises(df.NoKnownBound, match=message):
         df.lipschitz_bound(Around(middle, norm=nn.BatchNorm2d(4)), (3, 8, 8))
+
+
+class Formula(nn.Module):
+    """`function(self, x)` on four numbers. Its BatchNorm multiplies by 5."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.norm = function, nn.BatchNorm1d(4, eps=1e-12).eval()
+        self.norm.weight.data.fill_(5), self.norm.running_mean.fill_(0.1)
+        self.register_buffer("matrix", 3 * torch.eye(4))
+        self.dice, self.shrinking = random.Random(0), torch.full((), 8.0)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@dataclasses.dataclass
+class Extras:
+    features: torch.Tensor
+
+
+def atens_batch_norm(m, x):
+    vectors = m.norm.weight, m.norm.bias, m.norm.running_mean, m.norm.running_var
+    return torch.batch_norm(x, *vectors, False, 0.1, 0.0, False)
+
+
+def random_through_a_view(m, x):
+    mask = torch.ones(4)
+    mask[:2].uniform_(0, 9)
+    return x * mask
+
+
+def shuffled(m, x):
+    factors = [1.0, 9.0]
+    random.shuffle(factors)
+    return x * factors[0]
+
+
+TRUE_CONSTANTS = {
+    "torch.batch_norm": (5, atens_batch_norm),
+    "alpha": (11, lambda m, x: torch.add(x, other=x, alpha=10)),
+    "a tensor as alpha": (4, lambda m, x: x.add(x, alpha=m.matrix[0, 0])),
+    "NumPy's keywords": (6, lambda m, x: torch.multiply(x1=x, x2=3).sum(axis=1, keepdims=True)),
+    "matmul's other": (3, lambda m, x: torch.matmul(other=m.matrix, input=x)),
+    "ELU's further scales": (24, lambda m, x: F.elu_(x - 1e-9, 2.0, 3.0, 4.0)),
+    "no rounding mode": (4, lambda m, x: x.div(0.25, rounding_mode=None)),
+    "a factor that is overwritten": (7, lambda m, x: torch.full((1, 4), 7.0).mul_(x)),
+    "a smooth op in place": (0.25, lambda m, x: x.sigmoid_()),
+    "a dataclass": (5, lambda m, x: (3 * x, None, {"extras": Extras(4 * x)})),
+    "a dataclass alone": (4, lambda m, x: Extras(4 * x)),
+    "added noise": (2, lambda m, x: 2 * (x + 0.1 * torch.randn_like(x))),
+    "a detached branch": (3, lambda m, x: x + 2 * x.detach()),
+    "state that each call changes": (4, lambda m, x: x * m.shrinking.div_(2)),
+}
+
+
+@pytest.mark.parametrize("name", TRUE_CONSTANTS)
+def test_both_bounds_meet_the_true_constant_however_an_op_is_spelled(name):
+    truth, function = TRUE_CONSTANTS[name]
+    model = Formula(function)
+    before = torch.get_rng_state()
+    upper, lower, _ = df.lipschitz_bound(model, (4,))
+    assert truth * (1 - 1e-3) <= lower <= truth * (1 + 1e-6)
+    assert truth * (1 - 1e-9) <= upper <= truth * (1 + 1e-3)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:This overload of add is deprecated")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: x.add(10, x), "^add has no known"),
+        (lambda m, x: x.div(0.1, rounding_mode="floor"), "^div has no known"),
+        (lambda m, x: torch.clamp(input=x, min=x.flip(1)), "^clamp has no known"),
+        (lambda m, x: x.clamp(min=m.matrix), "^clamp has no known"),
+        (lambda m, x: x.to(torch.bfloat16).float(), "^to has no known.* outside float32"),
+        (lambda m, x: torch.dropout(x, 0.5, train=True), "training mode"),
+        (lambda m, x: x * (torch.rand(1) < 0.5) * 2, "^mul depends on the random values of rand"),
+        (lambda m, x: x @ F.dropout(m.matrix), "random values of dropout"),
+        (random_through_a_view, "random values of uniform_"),
+        (lambda m, x: (x.relu() + torch.rand(1)).log(), "^log needs"),
+        (lambda m, x: x * m.dice.random(), "random values"),
+        (shuffled, "Python's `random`|could not be captured"),
+        (lambda m, x: (x, types.SimpleNamespace(y=9 * x)), "returns a SimpleN|not be captured"),
+    ],
+)
+def test_what_only_looks_like_a_known_op_gets_no_bound(function, message):
+    with pytest.raises(df.NoKnownBound, match=message):
+        df.lipschitz_bound(Formula(function), (4,))
+
+
+def test_an_upper_bound_below_the_lower_one_is_never_returned(monkeypatch):
+    monkeypatch.setattr(propagation, "constant_of", lambda *_: 1.0)
+    with pytest.raises(df.NoKnownBound, match=r"has a slope of 5, although .* only 1$"):
+        df.lipschitz_bound(Formula(lambda m, x: m.norm(x)), (4,))
 
 
 def test_the_measures_of_a_linear_critic_by_hand():

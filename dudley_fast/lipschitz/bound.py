@@ -1,20 +1,26 @@
 """`lipschitz_bound`."""
 
+import dataclasses
 import itertools
 import math
+import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .. import checks
 from ..convert.accelerated import unwrapped
-from ..convert.capture import CaptureError, captured_graph
+from ..convert.capture import Captured, CaptureError, captured_graph
 from ..convert.copying import copied
 from .propagation import LayerBound, Propagation
 from .rules import NoKnownBound
 from .search import steepest_slope
+
+# How far float32's rounding may lift a slope that the search finds.
+SEARCH_ROUNDING = 1.001
 
 
 class LipschitzBound(NamedTuple):
@@ -48,7 +54,11 @@ def lipschitz_bound(
     shape = tuple(checks.whole_number("input_shape", side, least=1) for side in input_shape)
     if samples is not None and samples.shape[1:] != shape:
         raise ValueError(f"samples must be a batch of shape {shape}, not {tuple(samples.shape)}")
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng([]),
+    ):
         return bounds_of(copied(unwrapped(model)).cpu().requires_grad_(False), shape, samples)
 
 
@@ -59,23 +69,64 @@ def bounds_of(model: nn.Module, shape: tuple[int, ...], samples: Tensor | None) 
         if isinstance(values, Tensor) and not values.isfinite().all():
             raise NoKnownBound(name, "is not finite")
     x = torch.zeros(1, *shape, dtype=dtype)
-    try:
-        with torch.enable_grad():
-            captured, inputs, places = captured_graph(model, x)
-    except CaptureError as error:
-        raise NoKnownBound(
-            f"{type(model).__name__} on one sample of shape {shape}",
-            f"could not be captured: {error}",
-        ) from error
-
+    # A call may change the model, as spectral norm's does. Both bounds are those of the next one.
+    before = {tensor: tensor.clone() for tensor in held_tensors(model)}
+    captured, inputs, places = captured_call(model, x)
     propagation = Propagation(captured, inputs, x)
-    with torch.no_grad():
-        propagation.run(*inputs)
-    outputs: Any = propagation.graph.output_node().args[0]
-    upper = math.hypot(*(propagation.bounds.get(outputs[k], 0.0) for k in places))
+
+    def inputs_at(value: Tensor) -> list[Any]:
+        return [
+            value if each is x else before[each].clone() if each in before else each
+            for each in inputs
+        ]
 
     def function(value: Tensor) -> Tensor:
-        values = propagation.module(*(value if each is x else each for each in inputs))
+        values = propagation.module(*inputs_at(value))
         return torch.cat([values[k].flatten() for k in places])
 
-    return LipschitzBound(upper, steepest_slope(function, x, samples), propagation.layers[1:])
+    with torch.no_grad():
+        propagation.run(*inputs_at(x))
+    outputs: Any = propagation.graph.output_node().args[0]
+    upper = math.hypot(*(propagation.bounds.get(outputs[k], 0.0) for k in places))
+    lower = steepest_slope(function, x, samples) if places else 0.0
+    if lower > upper * SEARCH_ROUNDING:
+        why = f"has a slope of {lower:.4g}, although its ops should allow only {upper:.4g}"
+        raise NoKnownBound(type(model).__name__, why)
+    return LipschitzBound(upper, min(lower, upper), propagation.layers[1:])
+
+
+def held_tensors(model: nn.Module) -> list[Tensor]:
+    held = tree_leaves([vars(module) for module in model.modules()])
+    return [value for value in held if isinstance(value, Tensor)]
+
+
+def captured_call(model: nn.Module, x: Tensor) -> Captured:
+    what = f"{type(model).__name__} on one sample of shape {tuple(x.shape[1:])}"
+    strangers: list[str] = []
+    nn.Module.register_forward_hook(model, lambda _, inputs, output: tensors_in(output, strangers))
+    dice = random.getstate()
+    try:
+        with torch.enable_grad():
+            captured = captured_graph(model, x)
+    except CaptureError as error:
+        raise NoKnownBound(what, f"could not be captured: {error}") from error
+    if random.getstate() != dice:
+        raise NoKnownBound(what, "draws from Python's `random`")
+    if strangers:
+        why = "return tensors, in tuples, lists, dicts or dataclasses"
+        raise NoKnownBound(what, f"returns a {strangers[0]}, which may hide outputs: {why}")
+    return captured
+
+
+def tensors_in(output: Any, strangers: list[str]) -> list[Tensor]:
+    """Notes in `strangers` the types that it cannot look into."""
+    tensors = []
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            fields = [getattr(leaf, field.name) for field in dataclasses.fields(leaf)]
+            tensors += tensors_in(fields, strangers)
+        elif not (leaf is None or isinstance(leaf, (int, float, str))):
+            strangers.append(type(leaf).__name__)
+    return tensors

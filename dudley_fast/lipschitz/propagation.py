@@ -3,16 +3,34 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node, map_arg
+from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from .. import reference
 from ..convert.graph.effects import Effects
-from ..convert.graph.nodes import argument, module_path, op_name, operand, value_inputs
-from .rules import NoKnownBound, constant_of, floor_of, largest
+from ..convert.graph.nodes import (
+    Call,
+    arguments_among,
+    call_of,
+    description,
+    is_in_place,
+    module_path,
+    nodes_in,
+    op_name,
+    operand,
+    storages,
+    value_inputs,
+)
+from ..convert.graph.ops import Kind
+from .rules import NoKnownBound, constant_of, floor_of, largest, smallest
+
+NOISE_PROOF = (Kind.SUM, Kind.JOIN, Kind.EXTREME)
 
 
 class LayerBound(NamedTuple):
@@ -22,17 +40,39 @@ class LayerBound(NamedTuple):
     so_far: float  # from the input to here
 
 
+class Draws(TorchDispatchMode):
+    """Notices an op that draws random numbers, whatever function it hides in."""
+
+    seen = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= torch.Tag.nondeterministic_seeded in op.tags
+        return op(*args, **kwargs or {})
+
+
+def with_true_derivatives(graph: Graph) -> Graph:
+    """A copy in which nothing hides a path from autograd, and so from the search."""
+    graph = copy.deepcopy(graph)
+    for node in list(graph.nodes):
+        if op_name(node) == "detach":
+            node.replace_all_uses_with(operand(node))
+        if op_name(node) == "detach" or node.target is torch._C._set_grad_enabled:
+            graph.erase_node(node)
+    return graph
+
+
 class Propagation(Interpreter):
     """Runs the graph, which yields the weights and shapes that the rules need."""
 
     def __init__(self, captured: GraphModule, inputs: Sequence[Any], x: Tensor) -> None:
-        graph = copy.deepcopy(captured.graph)
+        graph = with_true_derivatives(captured.graph)
         self.effects = Effects(graph)
         super().__init__(GraphModule(captured, graph), garbage_collect_values=False)
         self.extra_traceback = False
         placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
         self.bounds = {node: 1.0 for node, value in placeholders if value is x}
         self.floors: dict[Node, float] = {}
+        self.draws: dict[Node, Node] = {}  # for each random value, an op that it was drawn by
         self.layers: list[LayerBound] = []
 
     def value_of(self, arguments: Any) -> Any:
@@ -44,68 +84,89 @@ class Propagation(Interpreter):
         return super().call_function(target, args, kwargs)
 
     def run_node(self, n: Node) -> Any:
-        varying = [each for each in value_inputs(n) if each in self.bounds]
-        if n.op == "output" or not varying:
+        if n.op == "output":
             return super().run_node(n)
-        if self.effects.is_tangled(n) and op_name(n):
-            raise NoKnownBound(n, "shares memory that is written in place")
-        if op_name(n) is None:
+        if self.bounds.keys().isdisjoint(value_inputs(n)):
+            return self.run_constant(n)
+        if (call := call_of(n)) is None:
             raise NoKnownBound(n)
-        y = super().run_node(n)
-        constant, self.bounds[n] = self.through(n, varying, y)
+        if self.effects.is_tangled(n):
+            raise NoKnownBound(n, "shares memory that is written in place")
+        # Added noise has the same bound at every draw. A random factor or weight does not.
+        noise = {"input", "other", "tensors"} if call.op.kind in NOISE_PROOF else set()
+        if random := arguments_among(call, self.draws) - noise:
+            draw = self.draw_behind(nodes_in([call.given[name] for name in random]))
+            raise NoKnownBound(n, f"depends on the random values of {description(draw)}")
+
+        # The rules need an operand as it was before a write.
+        y = self.run_on(n, self.env[operand(n)].clone()) if is_in_place(n) else super().run_node(n)
+        if any(value.dtype not in (torch.float32, torch.float64) for value in tree_leaves(y)):
+            raise NoKnownBound(n, "has no known Lipschitz bound outside float32 and float64")
+        constant, self.bounds[n] = self.bound_after(n, call, y)
         if not math.isfinite(self.bounds[n]):
             raise NoKnownBound(n, "has weights or a bound that are not finite")
-        name = "conv + activation" if op_name(n) == "layer" else op_name(n) or ""
+        name = "conv + activation" if call.op.name == "layer" else call.op.name
         self.layers.append(LayerBound(module_path(n), name, constant, self.bounds[n]))
         return y
 
-    def through(self, node: Node, varying: Sequence[Node], y: Any) -> tuple[float | None, float]:
-        name, first = op_name(node), varying[0]
-        if name in ("cat", "stack"):
-            parts = argument(node, 0, "tensors")
-            return None, math.hypot(*(self.bounds.get(part, 0) for part in parts))
-        if name in ("add", "sub", "mul", "div", "maximum", "minimum"):
-            return self.arithmetic(node, y)
-        others = [each for each in (*node.args[1:], *node.kwargs.values()) if each is first]
-        if len(varying) > 1 or operand(node) is not first or (node.args and others):
+    def run_constant(self, node: Node) -> Any:
+        with Draws() as draws:
+            value = super().run_node(node)
+        # Dynamo passes in what Python's own generators draw.
+        is_drawn = draws.seen or (node.op == "placeholder" and node.name.startswith("random_value"))
+        if draw := node if is_drawn else self.draw_behind(value_inputs(node)):
+            # What it writes to is random from here on, through any view.
+            written = self.effects.writes.get(node, set())
+            for each in (node, *(other for other in self.env if storages(other) & written)):
+                self.draws[each] = draw
+        return value
+
+    def draw_behind(self, nodes: Sequence[Node]) -> Any:
+        return next((self.draws[node] for node in nodes if node in self.draws), None)
+
+    def run_on(self, node: Node, x: Tensor) -> Any:
+        """`node`'s op, with `x` as its operand."""
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda each: x if each is operand(node) else self.env[each]
+        )
+        return getattr(self, node.op)(node.target, args, kwargs)
+
+    def bound_after(self, node: Node, call: Call, y: Any) -> tuple[float | None, float]:
+        (op, given), varying = call, arguments_among(call, self.bounds)
+        if op.kind is Kind.JOIN and varying == {"tensors"}:
+            return None, math.hypot(*(self.bounds.get(part, 0) for part in given["tensors"]))
+        if op.kind in (Kind.SUM, Kind.PRODUCT, Kind.EXTREME) and varying <= {"input", "other"}:
+            return self.arithmetic(node, call, y)
+        if varying != {"input"}:
             raise NoKnownBound(node)
-        if not isinstance(self.env[first], Tensor):
-            return 1.0, self.bounds[first]  # a piece of a split
+        x = given["input"]
+        if not isinstance(self.env[x], Tensor):
+            return 1.0, self.bounds[x]  # a piece of a split
+        values, floor = Call(op, self.value_of(given)), self.floors.get(x, -math.inf)
+        constant = constant_of(node, values, y, partial(self.run_on, node), floor)
+        self.floors[node] = floor_of(values, floor)
+        return constant, constant * self.bounds[x]
 
-        def rerun(x: Tensor) -> Any:
-            args, kwargs = map_arg(
-                (node.args, node.kwargs), lambda n: x if n is first else self.env[n]
-            )
-            return getattr(self, node.op)(node.target, args, kwargs)
-
-        floor = self.floors.get(first, -math.inf)
-        constant = constant_of(node, self.value_of, y, rerun, floor)
-        self.floors[node] = floor_of(node, self.value_of, floor)
-        return constant, constant * self.bounds[first]
-
-    def arithmetic(self, node: Node, y: Tensor) -> tuple[float | None, float]:
-        name, terms = op_name(node), (operand(node), argument(node, 1, "other"))
+    def arithmetic(self, node: Node, call: Call, y: Tensor) -> tuple[float | None, float]:
+        (op, given), terms = call, (call.given["input"], call.given["other"])
         # Broadcasting repeats each change.
         a, b = (
-            self.bounds[term] * math.sqrt(y.numel() / self.env[term].numel())
+            self.bounds[term] * math.sqrt(y.numel() / max(1, self.env[term].numel()))
             if term in self.bounds
             else 0
             for term in terms
         )
         fixed = [self.value_of(term) for term in terms if term not in self.bounds]
-        if name in ("maximum", "minimum"):
+        if op.kind is Kind.EXTREME:
             return None, math.hypot(a, b)
-        if name in ("add", "sub"):
-            if name == "add" and fixed and not node.kwargs:
+        if op.kind is Kind.SUM:
+            alpha = self.value_of(given["alpha"])
+            if op.name == "add" and alpha == 1 and fixed and not self.draw_behind(terms):
                 floor = max(self.floors.get(term, -math.inf) for term in terms)
-                self.floors[node] = floor + float(torch.as_tensor(fixed[0]).min())
-            return None, a + largest(self.value_of(node.kwargs.get("alpha", 1))) * b
-        if (
-            not fixed
-            or node.kwargs.get("rounding_mode")
-            or (name == "div" and terms[1] in self.bounds)
-        ):
+                self.floors[node] = floor + smallest(fixed[0])
+            return None, a + largest(alpha) * b
+        if not fixed or (op.name == "div" and terms[1] in self.bounds):
             raise NoKnownBound(node, "of a varying value by another has no Lipschitz bound")
         factor = torch.as_tensor(fixed[0], dtype=torch.float64)
-        constant = largest(factor if name == "mul" else 1 / factor)
+        constant = largest(factor if op.name == "mul" else 1 / factor)
         return constant, constant * (a + b)

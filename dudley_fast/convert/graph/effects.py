@@ -7,10 +7,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from .nodes import example, is_in_place, op_name, operand, spelled_name, storages
+from .nodes import call_of, example, is_in_place, operand, spelled_name, storages
+from .ops import Kind
 
 # In place, these return the tensor that they wrote to, and change nothing but its values.
-PLAIN_WRITES = {"add", "sub", "mul", "div", "neg", "relu", "leaky_relu", "dropout", "dropout2d"}
+PLAIN_WRITES = (Kind.POINTWISE, Kind.DROPOUT, Kind.SUM, Kind.PRODUCT)
 
 
 def written_by(node: Node) -> list[Node]:
@@ -20,6 +21,14 @@ def written_by(node: Node) -> list[Node]:
         return node.all_input_nodes  # a stranger may write to anything
     targets = [node.kwargs.get("out"), operand(node) if is_in_place(node) else None]
     return [target for target in tree_leaves(targets) if storages(target)]
+
+
+def updated_by(node: Node) -> set[int]:
+    """The storages that an op changes on the side, as BatchNorm does its running statistics."""
+    call = call_of(node)
+    if call is None or not call.given.get(call.op.updates_if):
+        return set()
+    return set().union(*(storages(call.given[name]) for name in call.op.updates))
 
 
 class Effects:
@@ -43,6 +52,8 @@ class Effects:
             elif spelled_name(node) is None and example(node) is None:
                 changes += 1
             self.modes[node] = recording, changes
+            if updated := updated_by(node):
+                self.writes[node] = updated
             for target in written_by(node):
                 self.note_write(node, target, holders)
             for place in storages(node):
@@ -52,7 +63,8 @@ class Effects:
         def is_later(user: Node) -> bool:
             return self.order[user] > self.order[node]
 
-        plain = op_name(node) in PLAIN_WRITES and "out" not in node.kwargs
+        call = call_of(node)
+        plain = call is not None and call.op.kind in PLAIN_WRITES
         if plain:
             target.replace_all_uses_with(node, is_later)
         for place in storages(target):

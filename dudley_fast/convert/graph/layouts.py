@@ -1,20 +1,14 @@
 """Keeps values channels-last between fused runs. Whatever could tell gets eager's format."""
 
-import re
-
 from torch.fx import Graph, Node
 
 from ...autograd.linearised import constant_term
 from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
 from .effects import Effects
-from .nodes import argument, example, is_tensor, op_name
+from .nodes import call_of, example, is_tensor, op_name
+from .ops import Kind
 
-# These compute the same in any format. Dropout does not: it draws its mask in memory order.
-INDIFFERENT = re.compile(
-    "add|sub|mul|div|neg|abs|maximum|minimum|relu|leaky_relu|prelu|elu|gelu|silu|tanh|sigmoid"
-    "|float|half|bfloat16|cat|pad|sum|mean|batch_norm|interpolate|(adaptive_)?(avg|max)_pool[12]d"
-)
 PLANAR_ARGUMENT = 3  # of `calls.fused`
 
 
@@ -27,16 +21,14 @@ def eager_planar(node: Node) -> bool | None:
 
 
 def is_indifferent(node: Node, effects: Effects) -> bool:
-    name = op_name(node) or ""
-    if node.target is calls.fused or name == "size":
+    if node.target is calls.fused or op_name(node) == "size":
         return True
     if not is_tensor(node) or effects.is_tangled(node) or eager_planar(node) is None:
         return False
-    return (
-        node.target in (calls.rectified, constant_term)
-        or bool(INDIFFERENT.fullmatch(name))
-        or (name.startswith("dropout") and argument(node, 2, "training") is False)
-    )
+    if (call := call_of(node)) is None:
+        return node.target in (calls.rectified, constant_term)
+    # Dropout draws its mask in memory order.
+    return call.op.any_format or (call.op.kind is Kind.DROPOUT and call.given["training"] is False)
 
 
 def settle_layouts(graph: Graph, effects: Effects) -> None:

@@ -12,27 +12,13 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from .effects import Effects
-from .nodes import argument, description, example, is_tensor, op_name, operand, value_inputs
+from .nodes import Call, arguments_among, call_of, description, example, is_tensor, value_inputs
+from .ops import Kind
 
 UNKNOWN = "is not known to be piecewise linear"
 COUPLES = "may couple the samples"
 
-POINTWISE = {"relu", "leaky_relu", "prelu", "abs", "neg", "contiguous", "clone"}
-POINTWISE |= {"dropout", "dropout1d", "dropout2d", "to", "type_as", "float", "half", "bfloat16"}
-RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"}
-RESAMPLING = re.compile(r"(adaptive_)?(avg|max)_pool[123]d|interpolate|pixel_(un)?shuffle")
 AFFINE = re.compile(r"conv(_transpose)?[123]d|linear|layer")
-# Ops along some axes, with the position and name of each argument that gives them.
-ALONG_AXES = {
-    "sum": [(1, "dim")],
-    "mean": [(1, "dim")],
-    "amax": [(1, "dim")],
-    "transpose": [(1, "dim0"), (2, "dim1")],
-    "chunk": [(2, "dim")],
-    "split": [(2, "dim")],
-    "cat": [(1, "dim")],
-}
-# These may take constants beside the values, and `constant_term` makes those homogeneous.
 JOINS = {"add", "sub", "cat"}
 
 
@@ -69,10 +55,10 @@ def judge_from(source: Node, effects: Effects) -> Verdict:
             continue
         if effects.is_tangled(node):
             return refusal(f"{description(node)} shares memory that is written in place")
-        if not effects.modes[node][0]:
-            return refusal(f"{description(node)} runs without autograd")
         if fault := fault_of(node, varying, batch):
             return refusal(f"{description(node)} {fault}")
+        if not effects.modes[node][0] or (is_tensor(node) and not example(node).requires_grad):
+            return refusal(f"{description(node)} runs without autograd")
         varying.add(node)
     outputs = [node for node in source.graph.output_node().args[0] if node in varying]  # type: ignore[union-attr]
     if len(outputs) != 1:
@@ -84,78 +70,72 @@ def judge_from(source: Node, effects: Effects) -> Verdict:
 
 
 def fault_of(node: Node, varying: set[Node], batch: Any) -> str | None:
-    name = op_name(node) or ""
-    inputs = [each for each in value_inputs(node) if each in varying]
-    x, y = example(inputs[0]), example(node)
-    if name == "batch_norm" and argument(node, 5, "training"):
+    call, y = call_of(node), example(node)
+    if call and call.op.name == "batch_norm" and call.given["training"]:
         return "couples the samples"
-    if not is_homogeneous(node, name, inputs, varying):
+    if call is None or not is_homogeneous(call, arguments_among(call, varying), y):
         return UNKNOWN
-    if not isinstance(x, Tensor):
+    if call.op.kind is Kind.SUM and (len(node.args) != 2 or node.kwargs):
+        return UNKNOWN
+    if call.op.kind is Kind.JOIN and (not node.args or "axis" in node.kwargs):
+        return UNKNOWN
+    inputs = [example(each) for each in value_inputs(node) if each in varying]
+    if not isinstance(inputs[0], Tensor):
         return None  # a piece of a split
-    if name in RESHAPES:
+    if call.op.kind is Kind.RESHAPE:
         apart = batch == 1 or (y.ndim > 0 and y.shape[0] % batch == 0)
     else:
-        apart = x.ndim > 0 and spares_first_axis(node, name, inputs)
+        apart = inputs[0].ndim > call.op.last_axes and spares_first_axis(call, inputs, y)
     return None if apart else COUPLES
 
 
-def is_homogeneous(node: Node, name: str, inputs: Sequence[Node], varying: set[Node]) -> bool:
-    x, y = example(inputs[0]), example(node)
-    if isinstance(y, Tensor) and not y.is_floating_point():
+def is_homogeneous(call: Call, varying: set[str], y: Any) -> bool:
+    """In the arguments named in `varying`, once `constant_term` has been through the others."""
+    op, given = call
+    if not op.piecewise_linear or (isinstance(y, Tensor) and not y.is_floating_point()):
         return False
-    if name in JOINS:
-        return name == "cat" or (len(node.args) == 2 and not node.kwargs)
-    arguments = [each for each in (*node.args, *node.kwargs.values()) if isinstance(each, Node)]
-    if name in ("maximum", "minimum"):
-        return varying.issuperset(arguments)
-    if len(inputs) > 1 or (arguments.count(inputs[0]) > 1 and name not in ("view_as", "type_as")):
+    match op.kind:
+        case Kind.SUM:
+            return varying <= {"input", "other"}
+        case Kind.JOIN:  # torch skips an empty vector among them
+            parts = given["tensors"]
+            return varying == {"tensors"} and all(example(each).ndim == y.ndim for each in parts)
+        case Kind.EXTREME:
+            return varying == {"input", "other"}
+        case Kind.PRODUCT if op.name == "mul":
+            return len(varying) == 1
+        case Kind.RESHAPE if y.dtype != example(given["input"]).dtype:
+            return False
+    if op.name == "pad" and given["value"]:
         return False
-    if name == "mul":
-        return True
-    if operand(node) is not inputs[0]:
-        return False
-    if name == "div":
-        return not node.kwargs
-    if name == "pad":
-        return not argument(node, 3, "value")
-    if name in RESHAPES:
-        return bool(y.dtype == x.dtype)
-    if RESAMPLING.fullmatch(name):
-        return isinstance(y, Tensor)
-    return name in (*POINTWISE, *ALONG_AXES, "getitem", "permute", "matmul") or bool(
-        AFFINE.fullmatch(name)
-    )
+    # A pool may return its indices too.
+    return varying == {"input"} and (isinstance(y, Tensor) or op.kind is Kind.PICK)
 
 
-def spares_first_axis(node: Node, name: str, inputs: Sequence[Node]) -> bool:
-    x, y = example(inputs[0]), example(node)
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, tuple | list) else (values,)
 
-    def is_later_axis(axis: Any) -> bool:
-        return isinstance(axis, int) and axis % x.ndim != 0
 
-    if name in ALONG_AXES:
-        given = [argument(node, *place) for place in ALONG_AXES[name]]
-        axes = [a for each in given for a in (each if isinstance(each, tuple | list) else [each])]
-        return bool(axes) and all(map(is_later_axis, axes))
-    if name == "permute":
-        axes = argument(node, 1, "dims")
-        return bool((axes[0] if isinstance(axes, tuple | list) else axes) == 0)
-    if name == "getitem":
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        simple = all(each is None or isinstance(each, int | slice | type(...)) for each in index)
-        used = sum(isinstance(each, int | slice) for each in index)
-        return simple and (index[:1] == (slice(None),) or (index[:1] == (...,) and used < x.ndim))
-    if name == "pad":
-        amounts = argument(node, 1, "pad")
-        return isinstance(amounts, tuple | list) and len(amounts) < 2 * x.ndim
-    if name in ("linear", "matmul"):
-        return bool(x.ndim > 1 and example(argument(node, 1, "weight", x)).ndim == 2 and y.ndim > 1)
-    if name.startswith("conv"):
-        return bool(x.ndim == example(argument(node, 1, "weight")).ndim)
-    if name.startswith("pixel"):
-        return bool(x.ndim > 3)
+def spares_first_axis(call: Call, inputs: Sequence[Tensor], y: Any) -> bool:
+    (op, given), x = call, inputs[0]
+    if op.axes:
+        axes = [axis for name in op.axes for axis in as_tuple(given.get(name))]
+        return bool(axes) and all(isinstance(axis, int) and axis % x.ndim for axis in axes)
+    match op.name:
+        case "permute":
+            return as_tuple(given["dims"])[0] in (0, -x.ndim)
+        case "getitem":
+            return keeps_rows(as_tuple(given["index"]), x.ndim)
+        case "pad":
+            return isinstance(given["pad"], tuple | list) and len(given["pad"]) < 2 * x.ndim
+        case "linear" | "matmul":
+            return bool(example(given["weight" if op.name == "linear" else "other"]).ndim == 2)
     # Broadcasting must not move or stretch the first axis.
-    return all(
-        example(each).ndim == y.ndim and example(each).shape[0] == y.shape[0] for each in inputs
-    )
+    return all(each.ndim == y.ndim and each.shape[0] == y.shape[0] for each in inputs)
+
+
+def keeps_rows(index: tuple[Any, ...], axes: int) -> bool:
+    # A bool is an index tensor to torch, and two of those may move their axis to the front.
+    simple = all(type(each) in (int, slice, type(None), type(...)) for each in index)
+    used = sum(isinstance(each, int | slice) for each in index)
+    return simple and (index[:1] == (slice(None),) or (index[:1] == (...,) and used < axes))

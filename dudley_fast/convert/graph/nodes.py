@@ -3,38 +3,98 @@
 import inspect
 import operator
 import re
-from typing import Any
+from contextlib import suppress
+from inspect import BoundArguments
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from ...autograd.library import LAYER
+from .ops import KEYWORDS, OPS, SYNONYMS, Op, signature_of
 
 NAMESPACES = (torch, F, torch._C._nn, operator)
-IN_PLACE_OPERATORS = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
-SYNONYMS = IN_PLACE_OPERATORS | {"truediv": "div", "concat": "cat", "concatenate": "cat"}
-# These read only the shape or type of their first tensor, and these only that of their second.
-QUERIES = {"size", "zeros_like", "ones_like", "rand_like", "randn_like", "new_zeros", "new_ones"}
-IMITATIONS = {"view_as", "reshape_as", "expand_as", "type_as"}
+# Python's operators, under the names of the tensor methods that they call.
+OPERATORS = {"truediv": "div", "itruediv": "div_", "setitem": "setitem_", "concat": "add"} | {
+    f"i{name}": f"{name}_"
+    for name in "add sub mul floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+}
+ABSENT_IF_NONE = ("out", "rounding_mode")
+
+
+class Call(NamedTuple):
+    op: Op
+    given: dict[str, Any]  # every argument by name, with the defaults
+
+
+def is_torchs_own(function: Any) -> bool:
+    """False for a replacement that was patched in, even through `functools.wraps`."""
+    if inspect.isfunction(function):
+        return bool(function.__globals__["__name__"].startswith("torch."))
+    return inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
 
 
 def spelled_name(node: Node) -> str | None:
-    """A tensor method's name, or a function's if it is torch's own."""
+    """The name of a tensor's method or of torch's function. None for a stranger."""
     if node.op == "call_method":
-        return str(node.target)
-    name = getattr(node.target, "__name__", "")
+        name = str(node.target)
+        return name if is_torchs_own(getattr(Tensor, name, None)) else None
     if node.target is LAYER:
         return "layer"
-    return name if any(getattr(space, name, None) is node.target for space in NAMESPACES) else None
+    name = getattr(node.target, "__name__", "")
+    homes = [space for space in NAMESPACES if getattr(space, name, None) is node.target]
+    if not homes or not is_torchs_own(node.target):
+        return None
+    return OPERATORS.get(name, name) if operator in homes else name
+
+
+def own_signature(node: Node) -> inspect.Signature | None:
+    """A Python function's, which may differ from that of the ATen op of its name."""
+    if not inspect.isfunction(node.target):
+        return None
+    signature = signature_of(node.target)
+    return None if "args" in signature.parameters else signature
+
+
+def bound_arguments(node: Node) -> tuple[Op, BoundArguments] | None:
+    name = (spelled_name(node) or "").removesuffix("_")
+    if (op := OPS.get(SYNONYMS.get(name, name))) is None:
+        return None
+    keywords = {
+        KEYWORDS.get(key, key): value
+        for key, value in node.kwargs.items()
+        if value is not None or key not in ABSENT_IF_NONE
+    }
+    if "out" not in keywords:
+        for signature in [own] if (own := own_signature(node)) else op.signatures:
+            with suppress(TypeError):
+                return op, signature.bind(*node.args, **keywords)
+    return None
+
+
+def call_of(node: Node) -> Call | None:
+    """`node` as one of `OPS`, however it is spelled, in place or not."""
+    if (found := bound_arguments(node)) is None:
+        return None
+    op, arguments = found
+    arguments.apply_defaults()
+    return Call(op, dict(arguments.arguments))
+
+
+def set_arguments(node: Node, **changes: Any) -> None:
+    found = bound_arguments(node)
+    assert found is not None
+    _, arguments = found
+    arguments.arguments.update(changes)
+    node.args, node.kwargs = arguments.args, arguments.kwargs
 
 
 def op_name(node: Node) -> str | None:
-    """One name for all of an op's spellings, in place or not."""
-    name = spelled_name(node)
-    return name and SYNONYMS.get(name, name.removesuffix("_"))
+    call = call_of(node)
+    return call and call.op.name
 
 
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
@@ -47,7 +107,9 @@ def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
 
 
 def operand(node: Node) -> Any:
-    return argument(node, 0, "input")
+    """The first argument."""
+    named = (value for key, value in node.kwargs.items() if KEYWORDS.get(key, key) == "input")
+    return node.args[0] if node.args else next(named, None)
 
 
 def example(node: Any) -> Any:
@@ -64,28 +126,41 @@ def storages(node: Any) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors}
 
 
+def nodes_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
+
+
 def value_inputs(node: Node) -> list[Node]:
     """The inputs whose values count, and not just their shapes."""
-    if op_name(node) in QUERIES:
-        return []
-    return [operand(node)] if op_name(node) in IMITATIONS else node.all_input_nodes
+    if (call := call_of(node)) is None:
+        return node.all_input_nodes
+    return nodes_in([value for name, value in call.given.items() if name != call.op.shape_only])
+
+
+def arguments_among(call: Call, nodes: Any) -> set[str]:
+    """The names of the arguments that bring in the values of any of `nodes`."""
+    return {
+        name
+        for name, value in call.given.items()
+        if name != call.op.shape_only and any(each in nodes for each in nodes_in(value))
+    }
 
 
 def is_in_place(node: Node) -> bool:
-    name = spelled_name(node) or ""
-    if node.op == "call_function" and getattr(operator, name, None) is node.target:
-        return name == "setitem" or hasattr(operator, name[1:]) or name in ("iand", "ior")
-    if inspect.isfunction(node.target):
-        names = list(inspect.signature(node.target).parameters)
-        if "inplace" in names:
-            return bool(argument(node, names.index("inplace"), "inplace"))
-    return name.endswith("_")
+    """Whether one of torch's functions writes to its first argument."""
+    signature = own_signature(node)
+    if signature and "inplace" in signature.parameters:
+        return bool(argument(node, list(signature.parameters).index("inplace"), "inplace"))
+    return (spelled_name(node) or "").endswith("_") and is_tensor(operand(node))
 
 
 def activation_slope(node: Node) -> float | None:
-    if op_name(node) == "relu":
-        return 0.0
-    slope = argument(node, 1, "negative_slope", 0.01) if op_name(node) == "leaky_relu" else None
+    call = call_of(node)
+    if call is None or call.op.name not in ("relu", "leaky_relu"):
+        return None
+    slope = call.given.get("negative_slope", 0.0)
     return float(slope) if isinstance(slope, int | float) and slope >= 0 else None
 
 
