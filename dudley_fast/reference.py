@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,26 @@ def weight_norm_backward(d_weight: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor
     return d_v.to(v.dtype), d_g.reshape(g.shape).to(g.dtype)
 
 
+def activated(x: Tensor, slope: float | None, in_place: bool = False) -> Tensor:
+    """A slope of 0 selects, as ReLU does: a product with it would turn infinities into NaN."""
+    if slope is None:
+        return x
+    return F.leaky_relu(x, slope, in_place) if slope else F.relu(x, in_place)
+
+
+def passes(y: Tensor, slope: float) -> Tensor:
+    """Where the activation whose result is `y` has derivative 1. ReLU counts NaN in."""
+    return y > 0 if slope else y != 0
+
+
+def gated(values: Tensor, mask: Tensor, slope: float) -> Tensor:
+    """`values` times the activation's derivative. `mask` is its result, or where it `passes`."""
+    signs = mask.to(values.dtype)
+    if slope:
+        return cast(Tensor, torch.ops.aten.leaky_relu_backward(values, signs, slope, False))
+    return cast(Tensor, torch.ops.aten.threshold_backward(values, signs, 0))
+
+
 def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     for shape, slope, v, g, bias in layers:
         weight = v if g is None else weight_norm(v, g)
@@ -43,8 +64,7 @@ def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
         else:
             weight = weight.reshape(shape.weight_shape)
             x = F.conv2d(x, weight, bias, shape.stride, shape.padding, shape.dilation, shape.groups)
-        if slope is not None:
-            x = F.leaky_relu(x, slope)
+        x = activated(x, slope)
     return x
 
 
@@ -55,15 +75,15 @@ def upsample(x: Tensor, blocks: Sequence[Upsampler]) -> Tensor:
         x = conv2d_input((len(x), shape.in_channels, *size), weight.to(x.dtype), x, *options)
         if norm is not None:
             x = F.batch_norm(x, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
-        if slope is not None:
-            x = F.leaky_relu(x, slope)
+        x = activated(x, slope)
     return x
 
 
 def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
     """The general double backward: right for any critic."""
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
+        x = x.clone() if x.is_inference() else x
         x = x if x.requires_grad else x.detach().requires_grad_()
         scores = critic(x)
         if not isinstance(scores, Tensor):

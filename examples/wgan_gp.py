@@ -13,7 +13,7 @@ for step, real in batches():
     fake = generator(noise(len(real)))
     between = real.lerp(fake.detach(), torch.rand(len(real), 1, 1, 1, device=DEVICE))
     _, squares = df.scores_and_r1(critic, between)
-    penalty = (squares.sqrt() - 1).square().mean()
+    penalty = ((squares + 1e-12).sqrt() - 1).square().mean()  # the root has no slope at 0
     loss = critic(fake.detach()).mean() - critic(real).mean() + 10 * penalty
     descend(critic_optimiser, loss)
     descend(generator_optimiser, -critic(fake).mean())

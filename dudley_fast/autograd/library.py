@@ -80,13 +80,14 @@ def weight_grad_result(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor
 
 def keep_for_conv(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     x, weight, bias, ctx.geometry, ctx.slope, _ = inputs
-    ctx.save_for_backward(x, weight, bias, None if ctx.slope is None else output > 0)
+    mask = None if ctx.slope is None else reference.passes(output, ctx.slope)
+    ctx.save_for_backward(x, weight, bias, mask)
 
 
 def conv_backward(ctx: Any, dy: Tensor) -> Grads:
     x, weight, bias, mask = ctx.saved_tensors
     if mask is not None:
-        dy = torch.where(mask, dy, dy * ctx.slope)
+        dy = reference.gated(dy, mask, ctx.slope)
     want_x, want_weight = ctx.needs_input_grad[:2]
     dx = input_grad(dy, weight, ctx.geometry, image_size(x), looks_planar(x)) if want_x else None
     d_weight = weight_grad(x, dy, ctx.geometry) if want_weight else None

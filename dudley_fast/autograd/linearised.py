@@ -10,11 +10,11 @@ trip through the backward graph is the tangent pass with the weight gradients, a
 is never walked again.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
@@ -59,10 +59,21 @@ def by_row(unit: Tensor, like: Tensor) -> Tensor:
 
 def constant_term(value: Tensor | float, partner: Tensor, unit: Tensor | None) -> Tensor | float:
     """`value`, which is added or joined to `partner`, made homogeneous."""
-    if unit is None:
+    if unit is None or (isinstance(value, Tensor) and value.numel() == 0):
         return value
     factors = by_row(unit, partner).view(*partner.shape[:1], *[1] * (partner.ndim - 1))
-    return (factors * value).to(torch.result_type(partner, value))
+    dtype = torch.result_type(partner, value)
+    if not isinstance(value, Tensor):
+        return (factors * value).to(dtype) if math.isfinite(value) else value
+    # An infinite mask is its own multiple, and would meet the zero gradients of what it hides.
+    return (value + (factors - 1) * value.nan_to_num(0.0, 0.0, 0.0)).to(dtype)
+
+
+def selecting_amax(x: Tensor, unit: Tensor | None, dims: Any, keepdim: bool) -> Tensor:
+    """torch's own multiplies the losers' tangents by 0, and a masked one's is infinite."""
+    if unit is not None:
+        x = torch.where(x < x.detach().amax(dims, keepdim=True), -torch.inf, x)
+    return x.amax(dims, keepdim)
 
 
 def open_stack(
@@ -188,8 +199,8 @@ class Rectify(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, slope: float, escapes: bool) -> Tensor:
-        y = F.leaky_relu(x, slope) if slope else F.relu(x)
-        ctx.slope, ctx.signs = slope, y > 0 if escapes else y.detach()
+        y = reference.activated(x, slope)
+        ctx.slope, ctx.signs = slope, reference.passes(y, slope) if escapes else y.detach()
         ctx.set_materialize_grads(False)
         return y
 
@@ -199,5 +210,4 @@ class Rectify(Function):
         signs, ctx.signs = ctx.signs, None
         if signs is None or dy is None:
             return None, None, None
-        gate = torch.ops.aten.leaky_relu_backward
-        return gate(dy, signs.to(dy.dtype), ctx.slope, False), None, None
+        return reference.gated(dy, signs, ctx.slope), None, None

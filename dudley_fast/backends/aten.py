@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
@@ -19,7 +18,10 @@ def by_sample(factors: Tensor) -> Tensor:
 
 def gate_into(out: Tensor, values: Tensor, mask: Tensor, slope: float) -> Tensor:
     signs = mask.to(values.dtype)
-    torch.ops.aten.leaky_relu_backward.grad_input(values, signs, slope, False, grad_input=out)
+    if slope:
+        torch.ops.aten.leaky_relu_backward.grad_input(values, signs, slope, False, grad_input=out)
+    else:
+        torch.ops.aten.threshold_backward.grad_input(values, signs, 0, grad_input=out)
     return out
 
 
@@ -29,10 +31,10 @@ def finish(values: Tensor, epilogue: Epilogue) -> Result:
     if epilogue.slope is not None and epilogue.mask is not None:
         gate_into(values, values, epilogue.mask, epilogue.slope)
     elif epilogue.slope is not None:
-        F.leaky_relu_(values, epilogue.slope)
+        reference.activated(values, epilogue.slope, in_place=True)
         if epilogue.keep_mask:
             # An activation is its own mask, for free, unless the caller may overwrite it.
-            mask = values > 0 if epilogue.escapes else values
+            mask = reference.passes(values, epilogue.slope) if epilogue.escapes else values
     # Detached, because autograd forbids writing to a view that a Function made.
     return Result(laid_out(values, epilogue.planar).detach(), mask)
 

@@ -53,7 +53,7 @@ class Backend(Protocol):
         """`sample_scale` weighs each sample's share of the bias gradient."""
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
-        """`dy` times `slope` where `mask` is off, channels-last."""
+        """`dy` times `slope` where `mask` is off, channels-last. A slope of 0 selects."""
 
     def batch_norm(
         self, z: Result, norm: Normalisation, epilogue: Epilogue

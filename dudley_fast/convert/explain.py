@@ -43,10 +43,12 @@ def explain(critic: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanat
     if not isinstance(critic, nn.Module):
         raise TypeError(f"critic must be an nn.Module, not {type(critic).__name__}")
     checks.batch("x", x)
-    model = copied(unwrapped(critic))
+    with torch.inference_mode(False):
+        model, x = copied(unwrapped(critic)), x.clone()
     findings: list[tuple[nn.Module, Finding]] = []
     with (
         torch.random.fork_rng([x.device] if x.is_cuda else []),
+        torch.inference_mode(False),
         torch.enable_grad(),
         input_gradient_to_follow(findings),
     ):

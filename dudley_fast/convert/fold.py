@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -18,12 +18,17 @@ from .recognise import normalised_weight, original_class
 def fold(model: nn.Module) -> nn.Module:
     """An independent copy made of ordinary torch modules, for export.
 
-    Weight norm, spectral norm and other parametrizations become plain weights, as in eval mode.
+    Weight norm, spectral norm, parametrizations and pruning become plain weights, as in eval mode.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     with torch.no_grad():
-        return folded(copied(unwrapped(model)), {})
+        replica = copied(unwrapped(model))
+        for module in replica.modules():  # first, because a norm may read a pruned tensor
+            for hook in list(module._forward_pre_hooks.values()):
+                if isinstance(hook, prune.BasePruningMethod):
+                    prune.remove(module, hook._tensor_name)
+        return folded(replica, {})
 
 
 def folded(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
@@ -73,7 +78,8 @@ def plain_layer(layer: Any) -> nn.Module:
     plain.weight = as_parameter(reference.weight_norm(layer.weight_v, layer.weight_g))
     plain.bias = layer.bias
     if layer.negative_slope is not None:
-        plain = nn.Sequential(plain, nn.LeakyReLU(layer.negative_slope))
+        slope = layer.negative_slope
+        plain = nn.Sequential(plain, nn.LeakyReLU(slope) if slope else nn.ReLU())
     for hooks in ("_forward_hooks", "_forward_pre_hooks"):
         for table in (hooks, f"{hooks}_with_kwargs"):
             getattr(plain, table).update(getattr(layer, table))

@@ -42,4 +42,4 @@ def rectified(
 
 
 def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:
-    return y + constant_term(bias.to(y.dtype).view(*bias.shape, *[1] * later_axes), y, unit)
+    return y + constant_term(bias.to(y.dtype).view((*bias.shape, *[1] * later_axes)), y, unit)

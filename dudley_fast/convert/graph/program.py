@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from ...autograd.linearised import constant_term, linearised
+from ...autograd.linearised import constant_term, linearised, selecting_amax
 from ...specs import Layer
 from ..request import Finding, LayerReport, fused_report, listener, wants_closed_form
 from . import calls
@@ -106,6 +106,10 @@ class Program:
         if (slope := activation_slope(node)) is not None:
             options = slope, is_in_place(node), self.effects.overwritten_later(node)
             self.replace(node, calls.rectified, operand(node), self.unit, *options)
+            self.graph.erase_node(node)
+        elif name == "amax":
+            axes = argument(node, 1, "dim"), argument(node, 2, "keepdim", False)
+            self.replace(node, selecting_amax, operand(node), self.unit, *axes)
             self.graph.erase_node(node)
         elif name in JOINS:
             terms = list(argument(node, 0, "tensors") if name == "cat" else node.args)
