@@ -10,7 +10,7 @@ from ...autograd.library import as_geometry
 from ...checks import FLOAT_DTYPES
 from ...geometry import same_padding
 from .effects import Effects
-from .nodes import activation_slope, argument, example, is_tensor, op_name, operand, per_axis
+from .nodes import activation_slope, arguments_of, call_of, example, is_tensor, operand, per_axis
 
 FUSABLE = ("conv1d", "conv2d", "linear", "layer")
 
@@ -32,10 +32,10 @@ class Link:
         return [self.v, self.g, self.bias]
 
 
-def conv_options(node: Node, kernel: torch.Size) -> tuple[Any, ...] | str:
-    stride = per_axis(argument(node, 3, "stride", 1), len(kernel))
-    dilation = per_axis(argument(node, 5, "dilation", 1), len(kernel))
-    padding = argument(node, 4, "padding", 0)
+def conv_options(given: dict[str, Any], kernel: torch.Size) -> tuple[Any, ...] | str:
+    stride = per_axis(given["stride"], len(kernel))
+    dilation = per_axis(given["dilation"], len(kernel))
+    padding = given["padding"]
     if padding == "same":
         if not all(isinstance(number, int) for number in (*kernel, *dilation)):
             return "its padding varies"
@@ -43,32 +43,34 @@ def conv_options(node: Node, kernel: torch.Size) -> tuple[Any, ...] | str:
         if any(extra):
             return "its padding is uneven"
     padding = per_axis(0 if padding == "valid" else padding, len(kernel))
-    return stride, padding, dilation, argument(node, 6, "groups", 1)
+    return stride, padding, dilation, given["groups"]
 
 
 def as_link(node: Node, effects: Effects) -> Link | str:
     """`node` as a fused layer, or why it is none."""
-    if op_name(node) not in FUSABLE:
+    call = call_of(node)
+    if call is None or call.op.name not in FUSABLE:
         return "there is no fused kernel for it"
-    x, v = operand(node), argument(node, 1, "weight")
-    if op_name(node) == "layer":
-        _, _, g, bias, numbers, slope, _ = node.args
-        shape, axes = as_geometry(numbers), slice(4 - example(v).ndim, 2)  # type: ignore[arg-type]
+    given = call.given
+    if call.op.name == "layer":
+        _, v, g, bias, numbers, slope, _ = given.values()
+        shape, axes = as_geometry(numbers), slice(4 - example(v).ndim, 2)
         options = shape.stride[axes], shape.padding[axes], shape.dilation[axes], shape.groups
-        return Link([node], v, g, bias, options, slope)  # type: ignore[arg-type]
+        return Link([node], v, g, bias, options, slope)
 
-    bias, weight = argument(node, 2, "bias"), example(v)
+    x, v, bias = given["input"], given["weight"], given["bias"]
+    weight = example(v)
     if example(x).ndim != weight.ndim or weight.ndim < 2:
         return "its input is not a plain batch"
     if {example(x).dtype, weight.dtype} - set(FLOAT_DTYPES) or weight.numel() == 0:
         return "its weight is empty, or not of a supported dtype"
     if bias and (example(bias).dtype, example(bias).shape) != (weight.dtype, weight.shape[:1]):
         return "its bias has another dtype or shape than its weight"
-    found = conv_options(node, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)
+    found = conv_options(given, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)
     if isinstance(found, str):
         return found
-    if op_name(v) == "_weight_norm" and argument(v, 2, "dim", 0) == 0 and len(v.args) > 1:
-        direction, g = v.args[:2]
+    if (norm := arguments_of(v, "_weight_norm")) and norm["dim"] == 0:
+        direction, g = norm["v"], norm["g"]
         if not effects.is_tangled(v) and effects.can_delay(v, node, (direction, g)):
             return Link([node], direction, g, bias, found, replaced=[v])
     return Link([node], v, None, bias, found)
@@ -76,11 +78,12 @@ def as_link(node: Node, effects: Effects) -> Link | str:
 
 def absorbs(link: Link, node: Node, varying: frozenset[Node]) -> bool:
     """Takes `node`, the one reader of `link`'s result, into `link` if it can."""
-    tail, name = link.nodes[-1], op_name(node)
-    if not is_tensor(node) or example(node).dtype != example(tail).dtype:
+    tail, call = link.nodes[-1], call_of(node)
+    if call is None or not is_tensor(node) or example(node).dtype != example(tail).dtype:
         return False
-    others = [each for each in node.args if each is not tail]
-    other = others[0] if len(node.args) == 2 and len(others) == 1 and not node.kwargs else None
+    name, given = call.op.name, call.given
+    others = [each for each in (given.get("input"), given.get("other")) if each is not tail]
+    other = others[0] if len(others) == 1 and given.get("alpha", 1) == 1 else None
     if (
         link.slope is None
         and operand(node) is tail

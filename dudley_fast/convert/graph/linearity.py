@@ -4,7 +4,6 @@ It does if every op between the input and the scores is piecewise linear and kee
 Along the way, each sample owns an equal, contiguous block of every tensor's first axis.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +16,6 @@ from .ops import Kind
 
 UNKNOWN = "is not known to be piecewise linear"
 COUPLES = "may couple the samples"
-
-AFFINE = re.compile(r"conv(_transpose)?[123]d|linear|layer")
-JOINS = {"add", "sub", "cat"}
 
 
 class Verdict(NamedTuple):
@@ -74,10 +70,6 @@ def fault_of(node: Node, varying: set[Node], batch: Any) -> str | None:
     if call and call.op.name == "batch_norm" and call.given["training"]:
         return "couples the samples"
     if call is None or not is_homogeneous(call, arguments_among(call, varying), y):
-        return UNKNOWN
-    if call.op.kind is Kind.SUM and (len(node.args) != 2 or node.kwargs):
-        return UNKNOWN
-    if call.op.kind is Kind.JOIN and (not node.args or "axis" in node.kwargs):
         return UNKNOWN
     inputs = [example(each) for each in value_inputs(node) if each in varying]
     if not isinstance(inputs[0], Tensor):

@@ -97,8 +97,10 @@ def op_name(node: Node) -> str | None:
     return call and call.op.name
 
 
-def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+def arguments_of(node: Any, name: str) -> dict[str, Any] | None:
+    """The arguments of `node`, if it is a call of the op of that name."""
+    call = call_of(node) if isinstance(node, Node) else None
+    return call.given if call and call.op.name == name else None
 
 
 def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
@@ -152,7 +154,8 @@ def is_in_place(node: Node) -> bool:
     """Whether one of torch's functions writes to its first argument."""
     signature = own_signature(node)
     if signature and "inplace" in signature.parameters:
-        return bool(argument(node, list(signature.parameters).index("inplace"), "inplace"))
+        positional = dict(zip(signature.parameters, node.args, strict=False))
+        return bool({**positional, **node.kwargs}.get("inplace"))
     return (spelled_name(node) or "").endswith("_") and is_tensor(operand(node))
 
 

@@ -16,8 +16,18 @@ from . import calls
 from .effects import Effects
 from .fusion import Link, as_link, find_runs
 from .layouts import settle_layouts
-from .linearity import AFFINE, JOINS, judge
-from .nodes import activation_slope, argument, example, is_in_place, module_path, op_name, operand
+from .linearity import judge
+from .nodes import (
+    activation_slope,
+    arguments_of,
+    call_of,
+    example,
+    is_in_place,
+    module_path,
+    operand,
+    set_arguments,
+)
+from .ops import Kind
 
 
 def refuse_the_opaque(captured: GraphModule, inputs: Sequence[Any]) -> None:
@@ -78,14 +88,14 @@ class Program:
         links = {link.nodes[0]: link for run in runs for link in run}
         reports = []
         for node in self.graph.nodes:
-            name, path = op_name(node) or "", module_path(node)
+            call, path = call_of(node), module_path(node)
             if link := links.get(node):
                 examples: Any = map_arg((*link.operands(), link.options), example)
                 v, g, bias, options = examples
                 layer = Layer(calls.geometry_of(v, options), link.slope, v, g, bias)
                 reports.append(fused_report(path, layer, example(node).dtype, link.gain))
-            elif AFFINE.fullmatch(name):
-                reports.append(LayerReport(path, name, str(as_link(node, self.effects))))
+            elif call and (call.op.kind is Kind.CONV or call.op.name == "linear"):
+                reports.append(LayerReport(path, call.op.name, str(as_link(node, self.effects))))
         return reports
 
     def call(self, place: Node, function: Callable[..., Any], *arguments: Any) -> Node:
@@ -102,33 +112,35 @@ class Program:
 
     def make_homogeneous(self, node: Node) -> None:
         """Prepares an op that no run has taken for the closed form."""
-        name = op_name(node) or ""
+        if (call := call_of(node)) is None:
+            return  # the input
+        op, given = call
         if (slope := activation_slope(node)) is not None:
             options = slope, is_in_place(node), self.effects.overwritten_later(node)
             self.replace(node, calls.rectified, operand(node), self.unit, *options)
             self.graph.erase_node(node)
-        elif name == "amax":
-            axes = argument(node, 1, "dim"), argument(node, 2, "keepdim", False)
+        elif op.name == "amax":
+            axes = given["dim"], given["keepdim"]
             self.replace(node, selecting_amax, operand(node), self.unit, *axes)
             self.graph.erase_node(node)
-        elif name in JOINS:
-            terms = list(argument(node, 0, "tensors") if name == "cat" else node.args)
-            partner = next(term for term in terms if term in self.varying)
-            terms = [
-                term
-                if term in self.varying
-                else self.call(node, constant_term, term, partner, self.unit)
-                for term in terms
-            ]
-            node.args = (terms, argument(node, 1, "dim")) if name == "cat" else tuple(terms)
-            node.kwargs = {}
-        elif AFFINE.fullmatch(name) and (bias := argument(node, 2, "bias")) is not None:
-            if len(node.args) > 2:
-                node.update_arg(2, None)
-            else:
-                node.update_kwarg("bias", None)
-            later_axes = 0 if name == "linear" else example(node).ndim - 2
+        elif op.kind is Kind.JOIN:
+            set_arguments(node, tensors=self.homogeneous_terms(node, given["tensors"]))
+        elif op.kind is Kind.SUM:
+            first, second = self.homogeneous_terms(node, (given["input"], given["other"]))
+            set_arguments(node, input=first, other=second)
+        elif (bias := given.get("bias")) is not None:
+            set_arguments(node, bias=None)
+            later_axes = 0 if op.name == "linear" else example(node).ndim - 2
             self.replace(node, calls.biased, node, self.unit, bias, later_axes)
+
+    def homogeneous_terms(self, node: Node, terms: Sequence[Any]) -> list[Node]:
+        partner = next(term for term in terms if term in self.varying)
+        return [
+            term
+            if term in self.varying
+            else self.call(node, constant_term, term, partner, self.unit)
+            for term in terms
+        ]
 
     def fuse(self, run: Sequence[Link]) -> None:
         head, tail = run[0].nodes[0], run[-1].nodes[-1]
@@ -138,15 +150,15 @@ class Program:
             value = value and self.successors.get(value, value)  # it may be another run's result
             if value is None or gain == 1:
                 return value
-            is_product = op_name(value) == "mul" and not self.effects.is_tangled(value)
+            product = arguments_of(value, "mul")
             if (
-                is_product
-                and not is_in_place(value)
-                and isinstance(factor := value.args[-1], float)
+                product
+                and not (is_in_place(value) or self.effects.is_tangled(value))
+                and isinstance(factor := product["other"], float)
             ):
                 # An equalised learning rate: one pass over the weight serves both factors.
                 spare.append(value)
-                return self.call(value, operator.mul, value.args[0], factor * gain)
+                return self.call(value, operator.mul, product["input"], factor * gain)
             return self.call(tail, operator.mul, value, gain)
 
         links = [
