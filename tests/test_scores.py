@@ -2,6 +2,7 @@
 
 import json
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +19,24 @@ def test_the_parzen_score_of_a_gaussian_around_one_sample():
     nats, width = parzen_score(torch.full((7, 1, 3, 3), 0.5), images[:2000], images[2000:])
     assert width == pytest.approx(0.1, rel=0.04)
     assert nats == pytest.approx(-9 / 2 * math.log(2 * math.pi * math.e * 0.01), abs=0.15)
+
+
+def test_the_parzen_score_matches_its_formula_and_keeps_no_batch_of_samples():
+    samples, validation, test = torch.rand(3, 150, 3, 4, 4)
+    given = []
+
+    def batches():
+        for batch in samples.split(40):
+            assert all(earlier() is None for earlier in given[:-1])
+            batch = batch.clone()
+            given.append(weakref.ref(batch.untyped_storage()))
+            yield batch
+
+    nats, width = parzen_score(batches(), validation, test)
+    densities = torch.distributions.Normal(samples.double(), width).log_prob(test[:, None])
+    truth = densities.sum((2, 3, 4)).logsumexp(1).mean() - math.log(150)
+    assert nats == pytest.approx(float(truth), rel=1e-5)
+    assert parzen_score(samples, validation, test) == pytest.approx((nats, width))
 
 
 def test_real_digits_have_their_known_parzen_score(mnist):
