@@ -16,9 +16,8 @@ from .doctor import doctor
 from .metrics import DINOV2
 from .models import IMAGE_SIZES
 from .train import RECIPES
-from .train.commands import sample, train
-from .train.errors import RunError, Stopped
-from .train.evaluate import evaluate
+from .train.errors import RunError, Stopped, is_out_of_memory
+from .train.output import forgiving_output
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -42,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="dudley-fast", description="GANs on fused critics.")
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True)
-    data_help = "a folder, an archive or an array file (default: drawn shapes)"
+    data_help = "a folder, an archive or an array file (without it: drawn shapes)"
 
     training = commands.add_parser("train", help="train a GAN")
     add = training.add_argument
@@ -105,6 +104,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def start_training(args: argparse.Namespace) -> None:
+    from .train.commands import train
+
     out = args.out or Path("runs", args.data.resolve().name if args.data else "shapes")
     if launched := dist.is_torchelastic_launched():
         if args.device.type == "cuda":
@@ -128,28 +129,42 @@ def start_training(args: argparse.Namespace) -> None:
         dist.destroy_process_group()
 
 
+def carry_out(args: argparse.Namespace) -> int:
+    """Each command imports its own part of the trainer, so that the others start quickly."""
+    if args.command == "doctor":
+        return 0 if doctor() else 1
+    if args.command == "train":
+        start_training(args)
+    elif args.command == "eval":
+        from .train.evaluate import evaluate
+
+        evaluate(args.run, args.data, args.device, args.count, args.dinov2, args.inception)
+    else:
+        from .train.commands import sample
+
+        out = args.out or (args.run.parent if args.run.is_file() else args.run) / "samples.png"
+        sample(args.run, args.count, args.seed, out, args.device)
+        print(f"Samples: {out}")
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     # Adam says this of the steps that come before a graph's capture.
     warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-    try:
-        if args.command == "doctor":
-            return 0 if doctor() else 1
-        if args.command == "train":
-            start_training(args)
-        elif args.command == "eval":
-            evaluate(args.run, args.data, args.device, args.count, args.dinov2, args.inception)
-        else:
-            out = args.out or (args.run.parent if args.run.is_file() else args.run) / "samples.png"
-            sample(args.run, args.count, args.seed, out, args.device)
-            print(f"Samples: {out}")
-    except (RunError, OSError) as error:
-        print(f"dudley-fast: {error}", file=sys.stderr)
-        return 1
-    except Stopped as stop:
-        print(f"dudley-fast: {stop}", file=sys.stderr)
-        return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        print("dudley-fast: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    with forgiving_output():
+        try:
+            return carry_out(args)
+        except Stopped as stop:
+            message, code = str(stop), 128 + stop.signal_number
+        except KeyboardInterrupt:
+            message, code = "interrupted", 130
+        except Exception as error:
+            message, code = str(error), 1
+            if is_out_of_memory(error):
+                smaller = "batch_size, width or --size" if args.command == "train" else "--count"
+                message = f"out of memory; free some, or choose a smaller {smaller}"
+            elif not isinstance(error, RunError | OSError):
+                raise
+        print(f"dudley-fast: {message}", file=sys.stderr)
+        return code

@@ -2,6 +2,9 @@
 
 import errno
 import json
+import subprocess
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -109,7 +112,9 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
         ("train digits --overwrite --set beta1=1", "beta1 must be at least 0 and below 1"),
         ("train digits --overwrite --set bound=sigmoid", "one of linear, tanh, softplus, none"),
         ("train nowhere --overwrite --out runs/digits", "nowhere does not exist"),
-        ("eval runs/digits", "the data's are (1, 28, 28)"),
+        ("train digits --overwrite --set lr=1e300", "lr must be at least 0 and below 1e+30"),
+        ("eval runs/digits", "not trained on the drawn shapes"),
+        ("eval runs/digits narrow", "the data's are (1, 6, 5)"),
         ("eval runs/digits digits --inception nowhere.pth", "nowhere.pth is not a file"),
         ("sample digits", "not a run"),
         ("sample runs/digits/real.png", "damaged"),
@@ -119,6 +124,7 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
 )
 def test_a_mistake_gets_one_line_and_loses_nothing(words, message, run, tmp_path, capsys):
     write(tmp_path / "other", {TRAIN: idx(GREY + 1)})
+    write(tmp_path / "narrow", {TRAIN: idx(GREY[..., :5])})
     before = (run / "checkpoint.pt").read_bytes()
     capsys.readouterr()
     assert cli(*words.split()) == 1
@@ -140,6 +146,38 @@ def test_a_failing_run_keeps_its_last_checkpoint(fault, run, data, monkeypatch, 
     assert cli("train", data, "--steps", 3, "--resume") == 1
     assert fault in capsys.readouterr().err
     assert torch.load(run / "checkpoint.pt")["step"] == 2
+
+
+@pytest.mark.parametrize(
+    "exhaust",
+    [
+        lambda: torch.empty(2**55),
+        lambda: np.empty(2**55),
+        mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")),
+    ],
+)
+def test_running_out_of_memory_gets_advice_and_keeps_the_old_run(exhaust, run, monkeypatch, capsys):
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    monkeypatch.setattr("dudley_fast.train.Trainer.step", lambda *_: exhaust())
+    assert cli("train", "digits", "--overwrite", "--set", "width=1") == 1
+    assert "out of memory; free some, or choose a smaller batch_size" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+def test_resuming_loads_the_checkpoint_once(run, data):
+    with mock.patch("torch.load", wraps=torch.load) as load:
+        assert cli("train", data, "--steps", 3, "--resume") == 0
+    assert load.call_count == 1
+
+
+def test_help_and_doctor_load_none_of_the_trainers_dependencies():
+    program = (
+        "import sys; from dudley_fast import cli, doctor; doctor.NAMES = ['aten']; "
+        "cli.parser().format_help(); assert cli.main(['doctor']) == 0; print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "dudley_fast.doctor" in loaded
+    assert not loaded & {"PIL", "matplotlib", "tensorboard", "dudley_fast.train.loop"}
 
 
 def test_doctor_explains_each_back_end_and_notices_a_wrong_one(capsys, monkeypatch):

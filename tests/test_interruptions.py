@@ -1,5 +1,6 @@
 """Nothing is lost to a signal, a kill or a second trainer, and `torchrun` resumes too."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -7,11 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
-from dudley_fast.train import Trainer, records
+from dudley_fast.train import Trainer, fit, records
 from dudley_fast.train.records import read_metrics
 
 from .support.command import assert_same_run, cli
@@ -23,22 +27,81 @@ def saved_step(run):
     return torch.load(run / "checkpoint.pt", weights_only=True)["step"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(number, data, tmp_path, monkeypatch, capsys):
-    step = Trainer.step
+@contextlib.contextmanager
+def in_the_third_step(action, hangup=signal.SIG_DFL):
+    step, before = Trainer.step, signal.signal(signal.SIGHUP, hangup)
 
     def interrupted(trainer, images):
         if trainer.steps == 2:
-            os.kill(os.getpid(), number)
+            action()
         return step(trainer, images)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", interrupted)
+    try:
+        with mock.patch.object(Trainer, "step", interrupted):
+            yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
+def test_a_signal_saves_first(number, data, tmp_path, capsys):
+    with in_the_third_step(lambda: signal.raise_signal(number)):
         assert cli("train", data, "--out", "cut", "--steps", 5, *SMALL) == 128 + number
     assert "saved at step 3" in capsys.readouterr().err
     assert cli("train", data, "--out", "cut", "--steps", 5, "--resume") == 0
     assert cli("train", data, "--out", "whole", "--steps", 5, *SMALL) == 0
     assert_same_run("cut", "whole")
+
+
+def test_a_hangup_under_nohup_stops_nothing(data):
+    with in_the_third_step(lambda: signal.raise_signal(signal.SIGHUP), signal.SIG_IGN):
+        assert cli("train", data, "--steps", 5, *SMALL) == 0
+
+
+@pytest.mark.parametrize("make", [os.pipe, os.openpty])
+@pytest.mark.parametrize("stops", [True, False])
+def test_output_that_nobody_reads_any_more_loses_nothing(make, stops, data, tmp_path, monkeypatch):
+    """Ctrl-C ends `tee` as well, and a hangup closes the terminal."""
+    reader, writer = make()
+
+    def leave():
+        os.close(reader)
+        print("from a Dataset", flush=True)
+        if stops:
+            signal.raise_signal(signal.SIGINT)
+
+    with open(writer, "w") as stream, in_the_third_step(leave), monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        patch.setattr(sys, "stderr", stream)
+        assert cli("train", data, "--out", "run", "--steps", 5, *SMALL) == (130 if stops else 0)
+    assert saved_step(tmp_path / "run") == (3 if stops else 5)
+
+
+def test_the_checkpoint_comes_before_the_metrics(data, tmp_path):
+    with (
+        in_the_third_step(lambda: signal.raise_signal(signal.SIGINT)),
+        mock.patch.object(records.Records, "log", side_effect=PermissionError),
+    ):
+        assert cli("train", data, "--out", "run", "--steps", 5, *SMALL) == 1
+    assert saved_step(tmp_path / "run") == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_also_reaches_the_loaders_workers_saves(number, tmp_path):
+    others = set(multiprocessing.active_children())
+
+    def signal_the_job():
+        (worker,) = set(multiprocessing.active_children()) - others
+        os.kill(worker.pid, number)
+        worker.join(0.2)
+        assert worker.is_alive()
+        signal.raise_signal(number)
+
+    trainer = Trainer(nn.Linear(3, 2), nn.Linear(2, 1), latent_size=3)
+    with in_the_third_step(signal_the_job), pytest.raises(KeyboardInterrupt, match="at step 3"):
+        fit(trainer, TensorDataset(torch.randn(8, 2)), tmp_path, 50, workers=1)
+    assert saved_step(tmp_path) == 3
+    assert set(multiprocessing.active_children()) <= others
 
 
 def keep_training(folder, steps, started):
@@ -51,7 +114,7 @@ def keep_training(folder, steps, started):
 @pytest.mark.end_to_end
 def test_twenty_kills_each_leave_a_run_that_resumes(data, tmp_path, capsys):
     context, dice = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["dudley_fast.cli", "torch._dynamo"])
+    context.set_forkserver_preload(["dudley_fast.train.commands", "torch._dynamo"])
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

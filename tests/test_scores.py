@@ -3,6 +3,7 @@
 import json
 import math
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ import torch
 
 from dudley_fast.metrics import frechet_distance, parzen_score
 from dudley_fast.train.data import load_images
+from dudley_fast.train.evaluate import evaluate
+from dudley_fast.train.saved_run import SavedRun
 
 from .support.command import cli
+from .support.files import GREY, npy, write
 
 
 def test_the_parzen_score_of_a_gaussian_around_one_sample():
@@ -79,6 +83,34 @@ def test_eval_prints_and_records_each_score(run, data, capsys):
     )
     assert (scores["parzen"]["samples"], scores["parzen"]["step"]) == (70, 2)
     assert 0 < scores["lipschitz_lower"]["value"] < scores["lipschitz_upper"]["value"]
+
+
+def test_eval_says_when_the_data_is_not_the_runs_own(run, data, tmp_path, capsys):
+    for images, is_other in ((GREY, False), (GREY + 1, True)):
+        assert cli("eval", run, write(tmp_path / "other", {"x.npy": npy(images)})) == 0
+        assert ("not the images that the run was" in capsys.readouterr().out) == is_other
+
+
+def test_eval_without_data_takes_only_a_run_on_the_drawn_shapes(data, tmp_path, monkeypatch):
+    digits = np.random.default_rng(0).integers(256, size=(2, 5, 1, 28, 28), dtype=np.uint8)
+    monkeypatch.setattr("dudley_fast.train.data.cache.draw_shapes", lambda *_: digits[0])
+    np.save("digits.npy", digits[1])
+    for name, words, code in (("shapes", [], 0), ("digits", ["digits.npy"], 1)):
+        assert cli("train", *words, "--out", f"runs/{name}", "--steps=1", "--set=width=1") == 0
+        assert cli("eval", f"runs/{name}") == code
+        assert (tmp_path / "runs" / name / "scores.jsonl").exists() == (code == 0)
+
+
+def test_the_feature_models_get_the_gpus_index(run, data, monkeypatch):
+    module, gpu = "dudley_fast.train.evaluate", torch.device("cuda:1")
+    monkeypatch.setattr(f"{module}.SavedRun", lambda path, _: SavedRun(path, torch.device("cpu")))
+    monkeypatch.setattr(f"{module}.lipschitz", lambda *_: [])
+    with (
+        mock.patch("dudley_fast.metrics.dinov2_distance", return_value=1.0) as dino,
+        mock.patch("dudley_fast.metrics.inception_scores", return_value={}) as inception,
+    ):
+        evaluate(run, data, gpu, 4, "dino", "")
+    assert dino.call_args.kwargs["device"] == inception.call_args.kwargs["device"] == gpu
 
 
 @pytest.mark.end_to_end

@@ -12,6 +12,7 @@ import torch
 import dudley_fast as df
 
 from .support.command import cli
+from .support.files import USERS_FILES, write
 from .support.stored import MODELS, STORED, critic_step, new_parts, trained_weights
 
 CLOSE = {"rtol": 1e-5, "atol": 2e-5}  # a step of Adam moves a weight by 1e-3
@@ -66,3 +67,12 @@ def test_a_run_gets_the_scores_that_it_had(old_run, data, monkeypatch):
     for name in ("parzen", "dudley_distance", "lipschitz_upper"):
         assert new[name] == pytest.approx(old[name], rel=1e-3)
     assert cli("sample", old_run) == 0
+
+
+def test_overwriting_a_run_deletes_its_files_and_no_others(old_run, data):
+    (events,) = old_run.glob("events.*")
+    write(old_run, USERS_FILES)
+    assert cli("train", data, "--out", old_run, "--steps=1", "--set=width=1", "--overwrite") == 0
+    assert {name: (old_run / name).read_bytes() for name in USERS_FILES} == USERS_FILES
+    for gone in (events.name, "samples-000002.png", "scores.jsonl"):
+        assert not (old_run / gone).exists()

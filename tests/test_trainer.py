@@ -3,9 +3,11 @@
 import copy
 import gc
 import json
+import random
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from torch.utils.data import Dataset
 import dudley_fast as df
 from dudley_fast.train import RECIPES, Recipe, RunError, Trainer, fit, pace, records
 from dudley_fast.train.data import Frame
+from dudley_fast.train.randomness import seed_all
 from dudley_fast.train.recipes import overridden
 from dudley_fast.train.saved_run import networks
 
@@ -138,17 +141,18 @@ def test_every_setting_can_be_typed():
 
 
 class Points(Dataset):
-    """Labelled points in the plane, with a random augmentation."""
+    """Labelled points in the plane, augmented by all three global generators."""
 
     def __len__(self):
         return 6
 
     def __getitem__(self, index):
-        return torch.tensor([index / 3, 1.0]) + 0.1 * torch.randn(2), "label"
+        noise = torch.randn(2) + random.gauss() + np.random.randn()
+        return torch.tensor([index / 3, 1.0]) + 0.1 * noise, "label"
 
 
 def own_trainer(activation=nn.ReLU, **options):
-    torch.manual_seed(0)
+    seed_all(0)
     generator, critic = (
         nn.Linear(3, 2),
         nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 1)),

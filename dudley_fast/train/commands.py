@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .checkpoint import load_checkpoint
-from .data import load_images
+from .data import Frame, load_images
 from .errors import RunError
 from .evaluate import parzen
-from .loop import check_folder, fit
+from .folder import SUMMARY, SUMMARY_KEYS, RunFolder
+from .loop import Run
+from .randomness import seed_all
 from .ranks import rank
 from .recipes import RECIPES, Recipe, overridden
 from .samples import as_bytes, save_grid
@@ -36,45 +37,42 @@ def train(
     save_every: int | None = None,
 ) -> None:
     """Whatever is not given is the default, or on resuming the run's own."""
-    check_folder(out, resume, overwrite)
-    recipe = RECIPES[recipe_name or "default"]
-    if resume:
-        state = load_checkpoint(out)
-        recipe = recipe if recipe_name else Recipe(**state["recipe"])
-        seed, size = state["seed"] if seed is None else seed, size or state.get("size")
-    recipe, seed = overridden(recipe, settings), seed or 0
+    with RunFolder(out, resume, overwrite) as folder:
+        folder.check([SUMMARY])
+        recipe = RECIPES[recipe_name or "default"]
+        if state := folder.state:
+            recipe = recipe if recipe_name else Recipe(**state["recipe"])
+            seed, size = state["seed"] if seed is None else seed, size or state.get("size")
+        recipe, seed = overridden(recipe, settings), seed or 0
 
-    images = load_images(data, size)
-    if rank() == 0:
-        print(images)
-    torch.manual_seed(seed)
-    generator, critic, latent_size = networks(recipe, images.train.frame)
+        images = load_images(data, size)
+        if rank() == 0:
+            print(images)
+        notes = {
+            "frame": list(images.train.frame),
+            "fingerprint": images.train.fingerprint,
+            "size": size,
+        }
+        trainer = seeded_trainer(recipe, images.train.frame, seed, device)
+        run = Run(trainer, images.train, folder, seed, 0, notes)
+        rate = run.train(steps, save_every)
+        if rank() > 0:
+            return
+        saved = SavedRun(out, device, run.identity | trainer.state_dict())
+        score = parzen(saved, images) if images.test else None
+        summary = dict(zip(SUMMARY_KEYS, (steps, rate, score and score["value"]), strict=True))
+        if rate or not (out / SUMMARY).exists():
+            (out / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
+    print(f"Samples and curves: {out}")
+
+
+def seeded_trainer(recipe: Recipe, frame: Frame, seed: int, device: torch.device) -> Trainer:
+    seed_all(seed)
+    generator, critic, latent_size = networks(recipe, frame)
     trainer = Trainer(generator.to(device), critic.to(device), recipe, latent_size=latent_size)
     if rank() > 0:
-        torch.manual_seed(int(np.random.default_rng([seed, rank()]).integers(2**63)))
-    notes = {
-        "frame": list(images.train.frame),
-        "fingerprint": images.train.fingerprint,
-        "size": size,
-    }
-    rate = fit(
-        trainer,
-        images.train,
-        out,
-        steps,
-        seed=seed,
-        resume=resume,
-        overwrite=overwrite,
-        save_every=save_every,
-        notes=notes,
-    )
-    if rank() > 0:
-        return
-    score = parzen(SavedRun(out, device), images) if images.test else None
-    summary = {"steps": steps, "images_per_second": rate, "parzen_score": score and score["value"]}
-    if rate or not (out / "summary.json").exists():
-        (out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
-    print(f"Samples and curves: {out}")
+        seed_all(int(np.random.default_rng([seed, rank()]).integers(2**63)))
+    return trainer
 
 
 def sample(run: Path, count: int, seed: int, out: Path, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import critic_measures, metrics
 from .data import ImageSet, Pixels, load_images
 from .errors import RunError
+from .folder import SCORES
 from .samples import as_bytes, signed
 from .saved_run import SavedRun
 
@@ -34,16 +35,16 @@ def parzen(run: SavedRun, images: ImageSet) -> Score | None:
         print("No Parzen score: it is for images of at most 3 x 64 x 64 values.")
         return None
     train, held_out = images.train, images.test or images.train
-    samples = (torch.cat(list(run.samples(PARZEN_SAMPLES, 0))) + 1) / 2
+    samples = ((batch + 1) / 2 for batch in run.samples(PARZEN_SAMPLES, 0))
     validation = train.read(np.arange(len(train))[-PARZEN_VALIDATION:])
     tests = held_out.read(np.arange(0, len(held_out), max(5, len(held_out) // PARZEN_MAX_TESTS)))
     nats, width = metrics.parzen_score(samples, validation / 255, tests / 255)
     source = "test" if images.test else "training"
     print(
-        f"Parzen score: {nats:.1f} nats (width {width:.3f}, {len(samples):,} samples, "
+        f"Parzen score: {nats:.1f} nats (width {width:.3f}, {PARZEN_SAMPLES:,} samples, "
         f"{len(tests):,} {source} images)"
     )
-    counts = {"samples": len(samples), "real_images": len(tests), "real_split": source}
+    counts = {"samples": PARZEN_SAMPLES, "real_images": len(tests), "real_split": source}
     return {"score": "parzen", "value": nats, "features": "pixels", **counts, "width": width}
 
 
@@ -98,15 +99,23 @@ def evaluate(
     if inception and not Path(inception).is_file():
         raise RunError(f"--inception: {inception} is not a file")
     images = load_images(data, run.size)
+    is_own_data = images.train.fingerprint == run.fingerprint
+    if data is None and not is_own_data:
+        raise RunError(
+            f"the run was not trained on the drawn shapes, so name its data: eval {folder} DATA"
+        )
     if images.train.frame != run.frame:
         raise RunError(
             f"the run makes images of shape {tuple(run.frame)}, "
             f"but the data's are {tuple(images.train.frame)}"
         )
+    print(images)
+    if not is_own_data:
+        print("These are not the images that the run was trained on.")
 
     def keep(found: list[Score]) -> None:
         rows = [{"step": run.step, "data": str(data or "drawn shapes"), **score} for score in found]
-        with (run.folder / "scores.jsonl").open("a") as file:
+        with (run.folder / SCORES).open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
     keep([score] if (score := parzen(run, images)) else [])

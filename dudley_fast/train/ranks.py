@@ -40,16 +40,29 @@ class StopSignal:
         return int(number)
 
 
+def stop_signals() -> list[int]:
+    """Ctrl-C, SIGTERM, and those of terminals and schedulers that would kill this process."""
+    names = "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+    others = [number for number in signal.Signals if number.name in names]
+    fatal = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGINT, signal.SIGTERM, *fatal]
+
+
+def ignore_stop_signals(worker: int) -> None:
+    """They often go to all of a job's processes, and a loader's worker that died would end it."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextmanager
 def deferred_signals() -> Iterator[StopSignal]:
-    """Ctrl-C and SIGTERM are only noted, so that the step can end and be saved."""
+    """The signals that stop a run are only noted, so that the step can end and be saved."""
     stop = StopSignal()
 
     def note(number: int, frame: object) -> None:
         stop.number = number
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield stop

@@ -1,6 +1,5 @@
 """The methods of both papers and their baselines, as named settings."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
@@ -18,6 +17,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 }
 COUNTS = {"width": 512, "batch_size": 2**16, "critic_steps": 100}
 FRACTIONS = ("beta1", "beta2", "lr_decay", "average")
+LARGEST = 1e30  # well within float32
 WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -72,9 +72,9 @@ def broken_rule(name: str, value: Any) -> str | None:
         return None if fits else f"a whole number from 1 to {COUNTS[name]}"
     if name == "multiplier" and value is None:
         return None
-    limit = 1 if name in FRACTIONS else math.inf
+    limit = 1 if name in FRACTIONS else LARGEST
     fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < limit
-    return None if fits else "at least 0 and " + ("below 1" if limit == 1 else "finite")
+    return None if fits else f"at least 0 and below {limit:g}"
 
 
 # Under the 2-norm, tanh is far from saturating, and its usual multiplier of 10 collapses training.

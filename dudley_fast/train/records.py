@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -14,28 +13,18 @@ from .. import critic_measures
 from .board import Board
 from .curves import draw_curves
 from .data import Batches
+from .folder import CURVES, METRICS, REAL, rows_of, samples_name
 from .objective import StepTerms
+from .randomness import undisturbed
 from .ranks import rank
 from .samples import as_bytes, evaluating, generate, save_grid, signed
 from .trainer import Trainer
 
-METRICS = "metrics.jsonl"
-RUN_FILES = (
-    METRICS,
-    "curves.png",
-    "real.png",
-    "samples-*.png",
-    "summary.json",
-    "scores.jsonl",
-    "events.out.tfevents.*",
-)
 MEASURED_SAMPLES = 256
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    # The piece after the last line break is empty, or was cut off by a crash.
-    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+    return [row for row in rows_of(folder / METRICS) if "step" in row]
 
 
 def last_weight(generator: nn.Module) -> Tensor:
@@ -46,17 +35,20 @@ class Records:
     def __init__(self, folder: Path, trainer: Trainer, batches: Batches) -> None:
         self.folder, self.trainer, self.batches = folder, trainer, batches
         self.writes, self.measures = rank() == 0, True
+        if self.writes:
+            with undisturbed(trainer.device):
+                self.real = batches.examples(MEASURED_SAMPLES)
+
+    def start(self, step: int) -> None:
+        """From the checkpoint's `step`. Any later ones will be taken again."""
         if not self.writes:
             return
-        # Steps after the checkpoint will be taken again.
-        self.rows = [row for row in read_metrics(folder) if row["step"] <= trainer.steps]
-        draft = folder / f"{METRICS}.partial"
+        self.rows = [row for row in read_metrics(self.folder) if row["step"] <= step]
+        draft = self.folder / f"{METRICS}.partial"
         draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
-        draft.replace(folder / METRICS)
-        self.board = Board(folder, trainer.steps + 1)
-        with torch.random.fork_rng(devices=[]):  # a Dataset may draw random numbers
-            self.real = batches.examples(MEASURED_SAMPLES)
-        save_grid(as_bytes(batches.shown(signed(self.real[:64]))), folder / "real.png")
+        draft.replace(self.folder / METRICS)
+        self.board = Board(self.folder, step + 1)
+        save_grid(as_bytes(self.batches.shown(signed(self.real[:64]))), self.folder / REAL)
 
     def write(self, values: dict[str, float]) -> None:
         step = self.trainer.steps
@@ -84,16 +76,18 @@ class Records:
         if not self.writes:
             return
         trainer = self.trainer
-        fake = generate(trainer.sampler, trainer.latent_size, MEASURED_SAMPLES, seed=0)
+        with undisturbed(trainer.device):
+            fake = generate(trainer.sampler, trainer.latent_size, MEASURED_SAMPLES, seed=0)
+            if self.measures:
+                real = signed(self.real).to(trainer.device, fake.dtype)
+                self.measure(real, fake.to(trainer.device))
         grid = as_bytes(self.batches.shown(fake[:64]))
-        save_grid(grid, self.folder / f"samples-{trainer.steps:06d}.png")
-        if self.measures:
-            self.measure(signed(self.real).to(trainer.device, fake.dtype), fake.to(trainer.device))
+        save_grid(grid, self.folder / samples_name(trainer.steps))
         weights = last_weight(trainer.generator)
         self.board.add_histogram("generator_last_weights", weights, trainer.steps)
         # On a stack of its own: Matplotlib leaves cycles that hold its callers, and so the trainer.
         with ThreadPoolExecutor(1) as aside:
-            aside.submit(draw_curves, self.rows, weights, self.folder / "curves.png").result()
+            aside.submit(draw_curves, self.rows, weights, self.folder / CURVES).result()
 
     def measure(self, real: Tensor, fake: Tensor) -> None:
         recipe, reach = self.trainer.recipe, max(1.0, real.abs().max().item())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +34,11 @@ def networks(recipe: Recipe, frame: Frame) -> tuple[nn.Module, nn.Module, int]:
 
 
 class SavedRun:
-    def __init__(self, run: Path, device: torch.device) -> None:
-        state = load_checkpoint(run)
+    def __init__(
+        self, run: Path, device: torch.device, state: dict[str, Any] | None = None
+    ) -> None:
+        """`state` is its checkpoint, if that is at hand."""
+        state = state or load_checkpoint(run)
         if "frame" not in state:
             raise RunError(
                 f"{run} holds networks of your own; load them with `Trainer.load_state_dict`"
@@ -45,6 +49,7 @@ class SavedRun:
             Frame(*state["frame"]),
             state["size"],
         )
+        self.fingerprint = state["fingerprint"]
         self.generator, self.critic, self.latent_size = networks(self.recipe, self.frame)
         self.generator.to(device).load_state_dict(state.get("average", state["generator"]))
         self.critic.to(device).eval().load_state_dict(state["critic"])

@@ -11,6 +11,14 @@ from PIL import Image
 GREY = np.arange(5 * 6 * 7, dtype=np.uint8).reshape(5, 6, 7)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], -1)
 TRAIN = "train-images-idx3-ubyte"
+# Named much like a run's own.
+USERS_FILES = dict.fromkeys(
+    (
+        *("samples.png", "samples-best.png", "samples-000007.png", "samples-0000001.png"),
+        *("checkpoint-best.pt", "events.out.tfevents.1700000000.host.1.0", "kept/real.png"),
+    ),
+    b"mine",
+)
 
 
 def header(*shape):

@@ -1,6 +1,6 @@
 """Deals any Dataset into batches, in an order that depends only on the seed and the step."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Generator, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..errors import RunError
-from ..ranks import rank, world_size
+from ..ranks import ignore_stop_signals, rank, world_size
 from .pixels import Pixels
 
 
@@ -69,27 +69,34 @@ class Batches:
                 position += len(pieces[-1])
             yield (pieces[0] if len(pieces) == 1 else torch.cat(pieces))[rank() :: world_size()]
 
-    def between(self, first: int, last: int) -> Iterator[Tensor]:
-        data, device = self.data, self.device
-        if not isinstance(data, Pixels):
-            lists = (each.tolist() for each in self.indices(first, last))
-            # With its own generator, because starting a loader draws a random number.
-            dice = torch.Generator().manual_seed(self.seed + first)
-            loader = DataLoader(
-                data,
-                batch_sampler=lists,
-                num_workers=self.workers,
-                collate_fn=stacked,
-                generator=dice,
-            )
-            return (sent(batch, device) for batch in loader)
-        padded_bytes = self.count * data.frame.channels * data.frame.size**2
+    def between(self, first: int, last: int) -> Generator[Tensor, None, None]:
+        if not isinstance(self.data, Pixels):
+            return self.loaded(first, last)
+        frame, device = self.data.frame, self.device
+        padded_bytes = self.count * frame.channels * frame.size**2
         if device.type != "cuda" or padded_bytes > torch.cuda.mem_get_info(device)[0] // 4:
             return (sent(self.read(each), device) for each in self.indices(first, last))
         resident = torch.cat(
             [self.read(part).to(device) for part in torch.arange(self.count).split(4096)]
         )
         return (resident.index_select(0, each) for each in self.indices(first, last, device))
+
+    def loaded(self, first: int, last: int) -> Generator[Tensor, None, None]:
+        loader = DataLoader(
+            self.data,
+            batch_sampler=(each.tolist() for each in self.indices(first, last)),
+            num_workers=self.workers,
+            collate_fn=stacked,
+            worker_init_fn=ignore_stop_signals,
+            # Its own generator, because starting a loader draws a random number.
+            generator=torch.Generator().manual_seed(self.seed + first),
+        )
+        batches: Any = iter(loader)
+        try:
+            yield from (sent(batch, self.device) for batch in batches)
+        finally:
+            if self.workers:  # now, because at exit Python would count on SIGTERM
+                batches._shutdown_workers()
 
     def read(self, indices: Tensor) -> Tensor:
         if isinstance(self.data, Pixels):
