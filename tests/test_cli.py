@@ -113,6 +113,8 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
         ("train digits --overwrite --set bound=sigmoid", "one of linear, tanh, softplus, none"),
         ("train nowhere --overwrite --out runs/digits", "nowhere does not exist"),
         ("train digits --overwrite --set lr=1e300", "lr must be at least 0 and below 1e+30"),
+        ("train digits --out digits", "holds some of the training data"),
+        ("train . --out other", "holds some of the training data"),
         ("eval runs/digits", "not trained on the drawn shapes"),
         ("eval runs/digits narrow", "the data's are (1, 6, 5)"),
         ("eval runs/digits digits --inception nowhere.pth", "nowhere.pth is not a file"),

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, TiffImagePlugin
 
 from dudley_fast.train import RunError
 from dudley_fast.train.data import Batches, Frame, cache, load_images
@@ -40,6 +40,28 @@ LITTER = {
     "__MACOSX/0.png": b"x",
     ".ipynb_checkpoints/0-checkpoint.png": picture(GREY[0]),
 }
+
+
+def deep(bits):
+    return (GREY * ((2**bits - 1) / 255)).round().astype(np.uint16)
+
+
+def stack(pages, **options):
+    first, *rest = map(Image.fromarray, pages)
+    return picture(first, "TIFF", save_all=True, append_images=rest, **options)
+
+
+def deep_colour(grey):
+    """A PNG with three equal channels of 16 bits, which Pillow does not write."""
+    head = struct.pack(">II5B", *grey.shape[::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in grey))
+    chunks = b"IHDR" + head, b"IDAT" + rows, b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
 FROM_GREY = {
     "IDX": {TRAIN: idx(GREY), "train-labels-idx1-ubyte": header(5) + bytes(5), **LITTER},
     "IDX, gzipped": {f"{TRAIN}.gz": gzip.compress(idx(GREY))},
@@ -68,6 +90,41 @@ FROM_GREY = {
     "a tar": {"x.tar.gz": tarred(pictures(GREY, "./a/{}.png") | LITTER)},
     "beside a run": pictures(GREY)
     | {"runs/a/checkpoint.pt": b"", "runs/a/real.png": picture(COLOUR[0])},
+    "in a run's own folder": pictures(GREY)
+    | dict.fromkeys(("checkpoint.pt", "real.png", "curves.png", "samples-000500.png"), b""),
+    "zipped with a run": {
+        "x.zip": zipped(pictures(GREY) | {"run/checkpoint.pt": b"", "run/real.png": b""})
+    },
+    "npy beside a preview": {"x.npy": npy(GREY), "preview.png": picture(COLOUR[0])},
+    "npy beside its mean": {"x.npy": npy(GREY), "mean.npy": npy(COLOUR[0])},
+    "npz beside a preview": {"x.npz": saved(lambda f: np.savez(f, GREY)), "a.jpg": b""},
+    "a zip beside a preview": {"x.zip": zipped(pictures(GREY)), "preview.png": b""},
+    "a tar beside a preview": {"x.tgz": tarred(pictures(GREY)), "docs/preview.png": b""},
+    "a zipped npy and preview": {"x.zip": zipped({"x.npy": npy(GREY), "preview.png": b""})},
+    "a zip beside labels": {"x.zip": zipped(pictures(GREY)), "y.npy": npy(np.arange(5))},
+    "a zip beside annotations": {"x.zip": zipped(pictures(GREY)), "y.zip": zipped(LITTER)},
+    "beside its zip": pictures(GREY, "x/{}.png") | {"x.zip": zipped(pictures(GREY) | LITTER)},
+    "beside its tar": pictures(GREY) | {"x.tar": tarred(pictures(GREY, "./{}.png"), "w")},
+    "beside statistics": pictures(GREY) | {"fid.npz": saved(lambda f: np.savez(f, np.eye(3)))},
+    "beside a manual": pictures(GREY) | {"manual.zip": zipped({"logo.png": b""})},
+    "8 bits in 16": pictures(GREY.astype(np.uint16)),
+    "12 bits in 16": pictures(deep(12)),
+    "8 bits in 32": {f"{k}.tif": picture(g.astype(np.int32), "TIFF") for k, g in enumerate(GREY)},
+    "PGM with its own white": {
+        f"{k}.pgm": b"P5 7 6 2550 " + (10 * g.astype(int)).astype(">u2").tobytes()
+        for k, g in enumerate(GREY)
+    },
+    "16-bit colour": {f"{k}.png": deep_colour(g) for k, g in enumerate(deep(16))},
+    "a TIFF stack": {"x.tif": stack(GREY, compression="tiff_lzw")},
+    "stacks among pictures": pictures(GREY[:1])
+    | {"a.tif": stack(GREY[1:4]), "b.tif": stack(GREY[4:])},
+    "a stack of 14 bits": {"x.tif": stack(deep(14), description="ImageJ=1.54\nimages=5\n")},
+    "a stack of floats to 255": {"x.tif": stack(GREY.astype(np.float32))},
+    "a stack of floats from -1": {"x.tif": stack(GREY / np.float32(127.5) - 1)},
+    "a turned stack": {"x.tif": stack(np.rot90(GREY, axes=(1, 2)), tiffinfo={274: 6})},
+    "a stack where zero is white": {"x.tif": stack(65535 - deep(16), tiffinfo={262: 0})},
+    "npy, 10 bits in 32": {"x.npy": npy(deep(10).astype(np.int32))},
+    "npy, 12 bits in 16": {"x.npy": npy(deep(12))},
     "npy": {"images.npy": npy(GREY), "labels.npy": npy(np.arange(5))},
     "npy, 0 to 1": {"x.npy": npy(GREY[:, None] / 255)},
     "npy, -1 to 1": {"x.npy": npy((GREY[..., None] / 127.5 - 1).astype(">f4"))},
@@ -190,6 +247,31 @@ def test_an_image_reads_as_it_displays(data, shown, load):
     assert np.abs(images[0].reshape(3, -1).T.astype(int) - shown).max() <= 2
 
 
+def test_a_tiffs_thumbnail_is_no_image_of_its_own(load):
+    def save(file):
+        with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+            for page, kind in ((GREY[4], 0), (GREY[4, ::2, ::2], 1)):
+                Image.fromarray(page).save(writer, "TIFF", tiffinfo={254: kind})
+                writer.newFrame()
+
+    assert np.array_equal(load({"a.tif": saved(save)}).train.array, GREY[4:, None])
+
+
+def test_a_depth_that_the_header_states_holds_however_dark_the_image(load):
+    packed = picture(np.full((2, 3), 0x11, np.uint8), "TIFF")  # as 2 x 2 values of 0x111
+    for tag, old, new in ((256, 3, 2), (258, 8, 12)):
+        kind = 4 if tag == 256 else 3
+        packed = packed.replace(*(struct.pack("<HHII", tag, kind, 1, n) for n in (old, new)))
+    assert (load({"a.tif": packed}).train.array == 17).all()
+
+
+@pytest.mark.parametrize("form", [pictures, lambda images, name: {f"{name}.npy": npy(images)}])
+def test_the_test_set_has_the_training_sets_depth(form, load):
+    images = load(form(deep(12), "train/{}.png") | form(deep(12)[:1], "test/{}.png"))
+    assert np.array_equal(images.test.array[:, 0], GREY[:1])
+    assert "Read as 12-bit images" in str(images)
+
+
 def test_other_sizes_are_cropped_to_their_middle_and_scaled(load):
     wide = np.zeros((100, 300, 3), np.uint8)
     wide[:, 90:210, 0] = 255
@@ -239,7 +321,22 @@ BAD = [
     ({"x.npy": npy(GREY / 40 - 2)}, "values from -2"),
     ({"x.npy": npy(GREY * np.nan)}, "values from nan"),
     ({"x.npy": npy(GREY.astype(object))}, "holds object"),
-    ({"x.npz": saved(lambda file: np.savez(file, a=GREY, b=GREY))}, "several data sets"),
+    ({"x.npz": saved(lambda file: np.savez(file, a=GREY, b=GREY))}, "several data sets.*unpack"),
+    ({"x.npy": npy(GREY.astype(np.int64) // 13)}, "values from 0 to 16, so white is unknown"),
+    ({"x.npy": npy(NOISE[0])}, "looks like one image"),
+    (pictures(GREY) | {"x.npy": npy(GREY)}, r"several data sets \(5 image files .*, x.npy"),
+    (pictures(GREY[:2]) | {"x.zip": zipped(pictures(GREY))}, "several data sets .*x.zip"),
+    (pictures(GREY[:1]) | {f"{k}.tar": tarred(pictures(GREY)) for k in "ab"}, "a.tar, b.tar"),
+    (pictures(GREY[:1]) | {"data/train.parquet": b""}, "train.parquet, in a format"),
+    (pictures(GREY[:1]) | {"x.zip": zipped(pictures(NOISE))[:-30]}, "x.zip is cut short, or"),
+    ({"ct.tif": stack(GREY.astype(np.int32) - 1000)}, "ct.tif has values from -1000"),
+    ({"hdr.tif": stack(GREY / np.float32(10))}, "hdr.tif has values from 0 to 20.9"),
+    (pictures([*GREY.astype(np.uint16), deep(16)[4]]), "5.png has .* 5 of the images stay below"),
+    ({"a.png": deep_colour(deep(12)[4])}, "a.png and the other 16-bit colour images use only"),
+    ({"a.ppm": b"P6 1 1 65535 " + bytes([0, 200] * 3)}, "a.ppm and the other 16-bit colour"),
+    ({"x.tif": stack([GREY[0], GREY[0, ::2, ::2]])}, "x.tif .* pages differ in size"),
+    ({"x.tif": stack(GREY[:4], description="ImageJ=1\nchannels=2\n")}, "pages are the channels"),
+    ({"x.tif": stack(GREY[:1], description="ImageJ=1\nimages=900\n")}, "only 1 of its 900"),
 ]
 
 

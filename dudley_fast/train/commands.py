@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .data import Frame, load_images
+from .data.sources import holds_data
 from .errors import RunError
 from .evaluate import parzen
 from .folder import SUMMARY, SUMMARY_KEYS, RunFolder
@@ -39,6 +40,8 @@ def train(
     """Whatever is not given is the default, or on resuming the run's own."""
     with RunFolder(out, resume, overwrite) as folder:
         folder.check([SUMMARY])
+        if data and not resume:
+            check_apart(data, out)
         recipe = RECIPES[recipe_name or "default"]
         if state := folder.state:
             recipe = recipe if recipe_name else Recipe(**state["recipe"])
@@ -64,6 +67,15 @@ def train(
         if rate or not (out / SUMMARY).exists():
             (out / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
     print(f"Samples and curves: {out}")
+
+
+def check_apart(data: Path, out: Path) -> None:
+    """A run's folder is left out of the data, so the run could not find those images again."""
+    if out.is_dir() and data.is_dir() and holds_data(data, out):
+        raise RunError(
+            f"--out {out} holds some of the training data; choose a folder of the run's own, "
+            f"such as {out / 'run'}"
+        )
 
 
 def seeded_trainer(recipe: Recipe, frame: Frame, seed: int, device: torch.device) -> Trainer:

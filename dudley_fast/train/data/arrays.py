@@ -25,7 +25,9 @@ CHANNELS = (1, 3, 4)
 
 class Array(NamedTuple):
     size: tuple[int, int]
-    chunks: Callable[[], Iterator[np.ndarray]]  # uint8, (count, height, width, channels)
+    place: str
+    dtype: np.dtype
+    chunks: Callable[[], Iterator[np.ndarray]]  # (count, height, width, channels)
 
 
 @contextmanager
@@ -40,6 +42,10 @@ def stream_of(file: File) -> Iterator[Any]:
         raise RunError(f"{file.place} cannot be read, or is cut short: {error}") from error
 
 
+def is_one_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[2] in CHANNELS and shape[1] > max(CHANNELS)
+
+
 def with_channels_last(
     file: File, shape: tuple[int, ...], size: int
 ) -> Callable[[np.ndarray], np.ndarray]:
@@ -51,6 +57,11 @@ def with_channels_last(
         raise RunError(
             f"{file.place} has shape {shape}; "
             f"the limits are 1 TiB and {MAX_PIXELS // 10**6} megapixels"
+        )
+    if is_one_picture(shape):
+        raise RunError(
+            f"{file.place} has shape {shape}, which looks like one image with channels; "
+            "stack all images into one array of N x H x W x C"
         )
     if len(shape) == 3:
         return lambda chunk: chunk[..., None]
@@ -92,33 +103,13 @@ def stored_array(
         raise RunError(f"{file.place} holds {dtype}, not numbers")
     arranged = with_channels_last(file, shape, dtype.itemsize)
 
-    def raw() -> Iterator[np.ndarray]:
+    def chunks() -> Iterator[np.ndarray]:
         with stream_of(file) as stream:
             read_header(stream)
             yield from map(arranged, raw_chunks(file, stream, shape, dtype, whole=by_columns))
 
-    def chunks() -> Iterator[np.ndarray]:
-        extremes = np.array([(chunk.min(), chunk.max()) for chunk in raw()], np.float64)
-        black, white = black_and_white(file, dtype, extremes.min(), extremes.max())
-        for chunk in raw():
-            scaled = (chunk.astype(np.float32) - black) * (255 / (white - black))
-            yield scaled.round().clip(0, 255).astype(np.uint8)
-
     _, height, width, _ = arranged(np.empty((0, *shape[1:]))).shape
-    return Array((height, width), chunks)
-
-
-def black_and_white(file: File, dtype: np.dtype, low: float, high: float) -> tuple[float, float]:
-    slack = 0.01 if dtype.kind == "f" else 0
-    ranges = [(0, 1), (-1, 1)]
-    if dtype.kind != "f" or high > 16:  # floats that end a little above 1 have some other scale
-        ranges += [(0, 65535) if dtype.str[1:] == "u2" and high > 255 else (0, 255)]
-    for black, white in ranges:
-        if black - slack <= low and high <= white + slack:
-            return black, white
-    raise RunError(
-        f"{file.place} has values from {low:g} to {high:g}; scale them to 0..255, 0..1 or -1..1"
-    )
+    return Array((height, width), file.place, dtype, chunks)
 
 
 def idx_array(file: File) -> Array:
@@ -141,10 +132,11 @@ def npy_array(file: File) -> Array:
     return stored_array(file, npy_header)
 
 
-def holds_images(file: File) -> bool:
+def images_in(file: File) -> int:
     """For an .npy file that may hold labels instead."""
     with stream_of(file) as stream:
-        return len(npy_header(stream)[0]) > 2
+        shape = npy_header(stream)[0]
+    return shape[0] if len(shape) > 2 and not is_one_picture(shape) else 0
 
 
 def cifar_array(file: File) -> Array:
@@ -161,4 +153,4 @@ def cifar_array(file: File) -> Array:
                 if not (data := stream.read(1000 * CIFAR_RECORD)):
                     return
 
-    return Array((32, 32), chunks)
+    return Array((32, 32), file.place, np.dtype(np.uint8), chunks)

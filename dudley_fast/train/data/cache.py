@@ -3,6 +3,7 @@
 Each path and size has a folder, with `train`, `test`, and `index.json`, which is written last.
 """
 
+import errno
 import hashlib
 import json
 import math
@@ -10,6 +11,7 @@ import mmap
 import os
 import shutil
 import zlib
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +22,13 @@ from tqdm import tqdm
 
 from ...caches import cache_folder
 from ..errors import RunError
-from .decoding import Size, chunks_of, target_size
+from .decoding import Decoder
 from .drawn import draw_shapes
+from .files import Listing
 from .pixels import Frame, Pixels
-from .sources import Listing, Split, find_splits, is_data, listing_of
+from .sources import Finder, is_data, listing_of
 
-DECODER_VERSION = 1
+DECODER_VERSION = 2
 
 
 class ImageSet(NamedTuple):
@@ -36,7 +39,8 @@ class ImageSet(NamedTuple):
         channels, height, width = self.train.frame
         tests = f" and {len(self.test):,} test" if self.test else ""
         kind = "grey" if channels == 1 else "colour"
-        return f"{len(self.train):,} training{tests} images, {height} x {width}, {kind}"
+        counts = f"{len(self.train):,} training{tests} images, {height} x {width}, {kind}"
+        return "\n".join((counts, *self.train.notes))
 
 
 def load_images(path: Path | str | None, size: int | None = None) -> ImageSet:
@@ -59,8 +63,10 @@ def load_images(path: Path | str | None, size: int | None = None) -> ImageSet:
         folder.mkdir()
         try:
             index = decode(files, str(path), size, folder)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(f"{root}: {error.strerror}; DUDLEY_FAST_CACHE moves it") from error
             raise
         (folder / "index.json").write_text(
             json.dumps(index | {"stamp": stamp, "source": str(path.resolve())})
@@ -89,27 +95,35 @@ def mapped(folder: Path, stamp: str) -> ImageSet:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if len(memory) != count * math.prod(frame):
             raise ValueError("the cache is cut short")
-        splits[name] = Pixels(memory, frame, fingerprint)
+        splits[name] = Pixels(memory, frame, fingerprint, index["notes"])
     return ImageSet(splits["train"], splits.get("test"))
 
 
 def decode(files: Listing, place: str, asked: int | None, folder: Path) -> dict[str, Any]:
     with ExitStack() as cleanup:
-        train, test = find_splits(files, place, cleanup, folder)
-        size = target_size(train, asked)
+        finder = Finder(cleanup, folder)
+        train, test = finder.splits(files, place)
         if test and test.arrays and test.arrays[0].size != train.arrays[0].size:
             raise RunError(f"{place} holds training and test images of different shapes")
-        splits = {"train": train} | ({"test": test} if test else {})
-        greys = [write_split(split, size, folder / name) for name, split in splits.items()]
-    frame = Frame(1 if greys[0] else 3, *size)
-    return {"frame": frame, "splits": {name: finish(folder / name, frame) for name in splits}}
+        decoder, splits = Decoder(train, test, asked), {"train": train, "test": test}
+        greys = {
+            name: write_split(decoder.chunks_of(split), folder / name)
+            for name, split in splits.items()
+            if split
+        }
+    frame = Frame(1 if greys["train"] else 3, *decoder.size)
+    return {
+        "frame": frame,
+        "splits": {name: finish(folder / name, frame) for name in greys},
+        "notes": finder.notes + decoder.notes(),
+    }
 
 
-def write_split(split: Split, size: Size, path: Path) -> bool:
+def write_split(chunks: Iterable[np.ndarray], path: Path) -> bool:
     """Writes it in colour, and says whether all of it is grey."""
     grey = True
     with path.open("wb") as file, tqdm(desc="Decoding", unit=" images", delay=2) as bar:
-        for chunk in chunks_of(split, size):
+        for chunk in chunks:
             planar = np.ascontiguousarray(chunk.transpose(0, 3, 1, 2))
             grey = grey and bool((planar == planar[:, :1]).all())
             file.write(planar.data)

@@ -3,6 +3,7 @@
 import math
 import mmap
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +41,11 @@ class Frame(NamedTuple):
 class Pixels(Dataset[Tensor]):
     """uint8 images. As a Dataset, it gives them padded to the networks' size."""
 
-    def __init__(self, memory: mmap.mmap | bytes, frame: Frame, fingerprint: int) -> None:
-        self.memory, self.frame, self.fingerprint = memory, frame, fingerprint
+    def __init__(
+        self, memory: mmap.mmap | bytes, frame: Frame, fingerprint: int, notes: Sequence[str] = ()
+    ) -> None:
+        """`notes` say what was decided in reading them."""
+        self.memory, self.frame, self.fingerprint, self.notes = memory, frame, fingerprint, notes
         count = len(memory) // math.prod(frame)
         self.array = np.frombuffer(memory, np.uint8, count * math.prod(frame)).reshape(
             count, *frame
