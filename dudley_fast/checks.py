@@ -1,18 +1,24 @@
 """Argument checks. Each error names the argument at fault."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C import _has_storage as has_storage
 
 from .geometry import Geometry, Size
+from .layout import is_channels_last
 from .specs import Bound, Layer, Norm, Objective
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 BOUNDS = ("linear", "tanh", "softplus", None)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 Ints = int | Sequence[int]
 
@@ -26,10 +32,10 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 
 def per_axis(name: str, value: Ints, axes: int, least: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, axes):
+    given = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(given) not in (1, axes):
         raise ValueError(f"{name} must be one integer or one for each of {axes} axes, not {value}")
-    return tuple(whole_number(name, each, least) for each in values) * (axes // len(values))
+    return tuple(whole_number(name, each, least) for each in given) * (axes // len(given))
 
 
 def non_negative(name: str, value: object) -> float:
@@ -59,6 +65,36 @@ def float_tensor(name: str, value: object) -> None:
         )
 
 
+def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether their values lie at their addresses. Raises for one whose memory has been released.
+
+    A subclass, a sparse or batched tensor or a lazily negated view is for PyTorch's own ops.
+    """
+    plain = torch._C._get_dispatch_mode(FAKE_MODE) is None  # where no result would have memory
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
+            plain = False
+            continue
+        stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+        if stored < tensor.nbytes or not (tensor.is_contiguous() or is_channels_last(tensor)):
+            require_span(tensor, stored)
+        if tensor.is_neg() or tensor._is_zerotensor():
+            plain = False
+    return plain
+
+
+def require_span(tensor: Tensor, stored: int | torch.SymInt) -> None:
+    shape, strides = tensor.shape, tensor.stride()
+    last = sum(map(operator.mul, shape, strides)) - sum(strides)
+    if stored < (last + 1) * tensor.itemsize and 0 not in shape:
+        raise ValueError(
+            f"the memory of a tensor of shape {tuple(shape)} has been released, "
+            "as a sharded parameter's is outside its module's call"
+        )
+
+
 def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.device != other.device:
         raise ValueError(
@@ -73,29 +109,56 @@ def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None
 
 def parameters(v: Tensor, g: Tensor, bias: Tensor | None, dimensions: int) -> None:
     float_tensor("v", v)
+    float_tensor("g", g)
+    weight_norm(v, g, dimensions)
+    if g.shape[:1] != v.shape[:1]:
+        raise ValueError(f"g must begin with an axis of {len(v)} filters, not {tuple(g.shape)}")
+    if bias is not None:
+        float_tensor("bias", bias)
+
+
+def weight_norm(v: Tensor, g: Tensor, dimensions: int) -> None:
     if v.ndim != dimensions or v.numel() == 0:
         raise ValueError(
             f"v must have {dimensions} non-empty dimensions, not shape {tuple(v.shape)}"
         )
-    float_tensor("g", g)
-    if g.shape[:1] != v.shape[:1] or g.numel() != len(v):
-        raise ValueError(f"g must hold one gain for each of {len(v)} filters, not {tuple(g.shape)}")
-    if bias is not None:
-        float_tensor("bias", bias)
-        if bias.shape != (len(v),):
-            raise ValueError(f"bias must have shape ({len(v)},), not {tuple(bias.shape)}")
+    gains(g, v.shape[0])
+
+
+def gains(g: Tensor, filters: int) -> None:
+    if g.numel() != filters:
+        raise ValueError(
+            f"g must hold one gain for each of {filters} filters, not {tuple(g.shape)}"
+        )
 
 
 def operands(x: Tensor, layer: Layer, casts: bool) -> None:
     """`casts` is whether autocast will bring `x` and the weights to one dtype."""
-    v = layer.v
-    same_device("x", x, "the weight v", v)
-    if not casts or v.dtype == torch.float64:
-        same_dtype("x", x, "the weight v", v)
-    for name, value in (("g", layer.g), ("bias", layer.bias)):
-        if value is not None:
+    geometry, _, v, g, bias = layer
+    filters, dtype, device = geometry.out_channels, v.dtype, v.device
+    if (x.dtype, x.device) != (dtype, device):
+        same_device("x", x, "the weight v", v)
+        float_tensor("the weight v", v)
+        if not casts or dtype == torch.float64:
+            same_dtype("x", x, "the weight v", v)
+    for name, value in (("g", g), ("bias", bias)):
+        if value is not None and (value.dtype, value.device) != (dtype, device):
             same_device(name, value, "v", v)
             same_dtype(name, value, "v", v)
+    if g is not None:
+        gains(g, filters)
+    if bias is not None and bias.shape != (filters,):
+        raise ValueError(f"bias must have shape ({filters},), not {tuple(bias.shape)}")
+
+
+@lru_cache(1024)
+def is_sound(geometry: Geometry) -> bool:
+    """Whether it describes a conv at all."""
+    return (
+        min(*geometry[:6], *geometry[8:11]) >= 1
+        and min(geometry.pad_h, geometry.pad_w) >= 0
+        and geometry.in_channels % geometry.groups == geometry.out_channels % geometry.groups == 0
+    )
 
 
 def conv_input(channels: int, size: Size, geometry: Geometry) -> None:
@@ -106,6 +169,18 @@ def conv_input(channels: int, size: Size, geometry: Geometry) -> None:
             f"x is {size[0]} x {size[1]}: too small for kernel {geometry.kernel} "
             f"with dilation {geometry.dilation} and padding {geometry.padding}"
         )
+
+
+@lru_cache(1024)
+def chain(channels: int, size: Size, geometries: tuple[Geometry, ...]) -> None:
+    """Each conv must fit the result of the one before it."""
+    for geometry in geometries:
+        if not is_sound(geometry):
+            raise ValueError(f"{geometry} describes no conv")
+        conv_input(channels, size, geometry)
+        if geometry.is_linear and not geometry.covers(size):
+            raise ValueError(f"a linear layer must cover its input of size {size}")
+        channels, size = geometry.out_channels, geometry.output_size(size)
 
 
 def scores(name: str, value: Tensor) -> None:
@@ -153,7 +228,14 @@ def groups(value: int, channels: int, channels_name: str) -> int:
     return int(value)
 
 
-def batch(name: str, value: Tensor) -> None:
+def values(name: str, value: Tensor) -> None:
+    """A float tensor that PyTorch's own ops may read, as they do without looking at its storage."""
     float_tensor(name, value)
+    if not (torch.compiler.is_compiling() or torch._C._get_tracing_state()):
+        in_plain_memory([value])
+
+
+def batch(name: str, value: Tensor) -> None:
+    values(name, value)
     if value.ndim == 0:
         raise ValueError(f"{name} must be a batch of samples, but has no dimensions")

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import checks, reference
 from .autograd.library import stack_of_ops
-from .autograd.linearised import open_stack
+from .autograd.linearised import open_stack, stock_open_stack
+from .autograd.schedule import flat_parameters
 from .autograd.stack import stack
 from .layout import memory_format
 from .specs import Layer
@@ -19,6 +21,7 @@ def is_traced() -> bool:
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )
 
 
@@ -46,6 +49,10 @@ def checked_input(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     return x if dtype is None else x.to(dtype)
 
 
+def suits_kernels(x: Tensor, layers: Sequence[Layer]) -> bool:
+    return checks.in_plain_memory([x, *flat_parameters(layers)]) and x.numel() > 0
+
+
 def run_layers(
     x: Tensor,
     layers: Sequence[Layer],
@@ -54,13 +61,15 @@ def run_layers(
     unit: Tensor | None = None,
 ) -> Tensor:
     """`escapes`: the result may be written to. `unit` comes from `autograd.linearised`."""
+    fuses = not is_traced() and suits_kernels(x, layers)
     x = checked_input(x, layers)
+    if fuses and unit is None:
+        return stack(x, layers, planar_output, escapes)
+    if fuses and unit is not None:
+        return open_stack(x, unit, layers, planar_output, escapes)
     if x.numel() == 0:
         return reference.stack(x, layers)
-    if is_traced():
-        if torch.compiler.is_dynamo_compiling() and not needs_stock_ops():
-            return stack_of_ops(x, layers, planar_output)
-        return reference.stack(x, layers).contiguous(memory_format=memory_format(planar_output))
-    if unit is not None:
-        return open_stack(x, unit, layers, planar_output, escapes)
-    return stack(x, layers, planar_output, escapes)
+    if torch.compiler.is_dynamo_compiling() and not needs_stock_ops():
+        return stack_of_ops(x, layers, planar_output)
+    y = reference.stack(x, layers) if unit is None else stock_open_stack(x, unit, layers)
+    return y.contiguous(memory_format=memory_format(planar_output))

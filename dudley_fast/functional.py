@@ -54,9 +54,11 @@ def wn_linear(
     negative_slope: float | None = None,
 ) -> Tensor:
     """`F.leaky_relu(F.linear(x, g * v / |v|, bias), negative_slope)`; None: no activation."""
-    checks.float_tensor("x", x)
+    checks.values("x", x)
     checks.parameters(v, g, bias, dimensions=2)
     outputs, inputs = v.shape
+    if bias is not None and bias.shape in ((), (1,)):  # which `F.linear` broadcasts
+        bias = bias.expand(outputs)
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"x must end in {inputs} features, but has shape {tuple(x.shape)}")
     layer = Layer(
@@ -121,7 +123,7 @@ def _wn_conv(
     groups: int,
     negative_slope: float | None,
 ) -> Tensor:
-    checks.float_tensor("x", x)
+    checks.values("x", x)
     checks.parameters(v, g, bias, dimensions=axes + 2)
     if x.ndim not in (axes + 1, axes + 2):
         raise ValueError(

@@ -12,7 +12,7 @@ from .backends import backend_for
 from .convert.request import input_gradient_to_follow
 from .convert.runs import Run, whole_critic
 from .convert.sequential import execute, reshaped
-from .dispatch import autocast_dtype, checked_input, is_exporting, is_traced
+from .dispatch import autocast_dtype, checked_input, is_exporting, is_traced, suits_kernels
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
@@ -70,7 +70,7 @@ def real_and_fake_scores(
     """The scores of both sets, and R1 on the real one."""
     if autocast_dtype(real) is None:
         checks.same_dtype("fake", fake, "real", real)
-    run = recognised(critic, real)
+    run = recognised(critic, real) if type(fake) in checks.PLAIN_TYPES else None
     r1 = None
     if run is None:
         real_scores, r1 = scores_and_r1(critic, real) if with_r1 else (critic(real), None)
@@ -104,5 +104,8 @@ def joins(run: Run, real: Tensor, fake: Tensor) -> bool:
 
 
 def closed_form(run: Run, x: Tensor, penalised: int) -> tuple[Tensor, Tensor]:
+    if not suits_kernels(x, run.layers):
+        scores, r1 = reference.scores_and_r1(lambda x: execute(run, x), x)
+        return scores, r1[:penalised]
     x = checked_input(reshaped(x, run.input_images), run.layers)
     return closed_form_r1(x, run.layers, penalised)

@@ -59,6 +59,8 @@ def gated(values: Tensor, mask: Tensor, slope: float) -> Tensor:
 def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     for shape, slope, v, g, bias in layers:
         weight = v if g is None else weight_norm(v, g)
+        if weight.dtype != x.dtype:  # autocast has chosen that of `x`
+            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         if shape.is_linear:
             x = F.linear(x.flatten(1), weight, bias)[:, :, None, None]
         else:

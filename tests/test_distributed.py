@@ -1,15 +1,18 @@
-"""DistributedDataParallel, on two gloo processes over loopback."""
+"""DistributedDataParallel and sharding, on two gloo processes over loopback."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(tmp_path):
+
+@pytest.mark.parametrize("program", ["ranks", "sharded_ranks"])
+def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(program, tmp_path):
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.support.ranks", str(rank), tmp_path],
+            [sys.executable, "-m", f"tests.support.{program}", str(rank), tmp_path],
             cwd=Path(__file__).parents[1],
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         )

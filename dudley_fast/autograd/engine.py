@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from .. import checks
 
 Returned = TypeVar("Returned")
 Grads = tuple[Tensor | None, ...]
@@ -48,15 +51,40 @@ def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:
 
 
 def backward_pass(step: Callable[..., Returned]) -> Callable[..., Returned]:
-    """`without_autocast`, on gradients that are in memory: autograd's own zeros have no address."""
+    """`without_autocast`, on gradients of the outputs' shapes and dtypes.
+
+    Sets `ctx.plain_grads`. Where it is false, as for the batched gradients of a vectorised
+    Jacobian, only PyTorch's own ops can read them.
+    """
     guarded = without_autocast(step)
 
     @wraps(step)
-    def with_stored_grads(ctx: Any, *grads: Tensor | None) -> Returned:
-        stored = (g.clone() if g is not None and g._is_zerotensor() else g for g in grads)
-        return guarded(ctx, *stored)
+    def with_checked_grads(ctx: Any, *grads: Tensor | None) -> Returned:
+        ctx.plain_grads = checks.in_plain_memory(grads)
+        if not ctx.plain_grads:
+            grads = tuple(None if grad is None else written_out(grad) for grad in grads)
+            ctx.plain_grads = checks.in_plain_memory(grads)
+        # The engine has checked this before the hooks ran, which can give a gradient other data.
+        for grad, output in zip(grads, ctx._input_metadata, strict=True):
+            if grad is not None and (list(grad.shape), grad.dtype) != (output.shape, output.dtype):
+                raise RuntimeError(
+                    f"a hook has changed a gradient of shape {output.shape} and {output.dtype} "
+                    f"to shape {list(grad.shape)} and {grad.dtype}"
+                )
+        return guarded(ctx, *grads)
 
-    return with_stored_grads
+    return with_checked_grads
+
+
+def written_out(grad: Tensor) -> Tensor:
+    if grad.layout != torch.strided:
+        return grad.to_dense()
+    return grad.clone() if grad._is_zerotensor() or grad.is_neg() else grad
+
+
+def fuses_backward(ctx: Any) -> bool:
+    """Whether this pass may run on the kernels, which record nothing and read by address."""
+    return ctx.plain_grads and not torch.is_grad_enabled()
 
 
 def differentiate_again(
@@ -65,12 +93,15 @@ def differentiate_again(
     wanted: Sequence[bool],
     grads: Sequence[Tensor | None],
 ) -> Grads:
-    """A backward pass under `create_graph`: that of `function`, which equals the fused forward."""
-    # Views, so that an input that is given twice, or made from another, is not counted twice.
-    aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    """A backward pass that is not fused: that of `function`, which equals the fused forward."""
+    # Only the gradients can be batched, and our Functions refuse to run under `vmap`.
+    with torch.enable_grad(), temporarily_clear_interpreter_stack():
+        # Views, so that an input that is given twice, or made from another, is not counted twice.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        values = function(*aliases)
     pairs = [
         (output, grad)
-        for output, grad in zip(function(*aliases), grads, strict=True)
+        for output, grad in zip(values, grads, strict=True)
         if grad is not None and output.requires_grad
     ]
     sources = [
@@ -79,7 +110,8 @@ def differentiate_again(
     if not pairs or not sources:
         return (None,) * len(inputs)
     outputs, seeds = zip(*pairs, strict=True)
+    records = torch.is_grad_enabled()
     results = iter(
-        torch.autograd.grad(outputs, sources, seeds, create_graph=True, allow_unused=True)
+        torch.autograd.grad(outputs, sources, seeds, create_graph=records, allow_unused=True)
     )
     return tuple(next(results) if want else None for want in wanted)

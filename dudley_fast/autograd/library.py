@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import checks, reference
 from ..backends import backend_for
 from ..geometry import Geometry
 from ..layout import blank_images, image_size, looks_planar
@@ -23,6 +23,36 @@ def as_geometry(numbers: Sequence[int]) -> Geometry:
     return Geometry._make((*numbers[:-1], bool(numbers[-1])))
 
 
+def checked_site(numbers: Sequence[int], size: Sequence[int], planar: bool, **given: Any) -> Site:
+    """Anyone may call an op. `given` are its tensors by name, and begin with images."""
+    if len(numbers) != len(Geometry._fields):
+        raise ValueError(f"geometry must be {len(Geometry._fields)} integers, not {len(numbers)}")
+    geometry = as_geometry(numbers)
+    (first, images), *_ = given.items()
+    if len(size) != 2 or images.ndim != 4 or len(images) == 0:
+        raise ValueError(f"{first} must be a batch of 2-D images, not {tuple(images.shape)}")
+    sides = size[0], size[1]
+    checks.chain(geometry.in_channels, sides, (geometry,))
+    shapes = {
+        "x": (len(images), geometry.in_channels, *sides),
+        "dy": (len(images), geometry.out_channels, *geometry.output_size(sides)),
+        "weight": geometry.weight_shape,
+        "bias": (geometry.out_channels,),
+    }
+    for name, tensor in given.items():
+        if tensor is None:
+            continue
+        checks.float_tensor(name, tensor)
+        checks.same_device(name, tensor, first, images)
+        if name != "bias":
+            checks.same_dtype(name, tensor, first, images)
+        if tensor.shape != shapes[name]:
+            raise ValueError(f"{name} must have shape {shapes[name]}, not {tuple(tensor.shape)}")
+        if not checks.in_plain_memory([tensor.data]):
+            raise TypeError(f"{name} must be a dense tensor")
+    return Site(backend_for(images), geometry, sides, planar)
+
+
 @torch.library.custom_op("dudley_fast::conv", mutates_args=())
 def conv(
     x: Tensor,
@@ -32,8 +62,8 @@ def conv(
     slope: float | None,
     planar: bool,
 ) -> Tensor:
-    site = Site(backend_for(x), as_geometry(geometry), image_size(x), planar)
-    epilogue = Epilogue(bias=bias, slope=slope, planar=planar)
+    site = checked_site(geometry, x.shape[2:], planar, x=x, weight=weight, bias=bias)
+    epilogue = Epilogue(bias=bias, slope=checks.slope(slope), planar=planar)
     with torch._C._DisableAutocast():
         return site.backend.conv(x, site.prepared(weight), site.geometry, epilogue).values
 
@@ -42,7 +72,7 @@ def conv(
 def input_grad(
     dy: Tensor, weight: Tensor, geometry: Sequence[int], size: Sequence[int], planar: bool
 ) -> Tensor:
-    site = Site(backend_for(dy), as_geometry(geometry), (size[0], size[1]), planar)
+    site = checked_site(geometry, size, planar, dy=dy, weight=weight)
     with torch._C._DisableAutocast():
         dx, _, _ = site.backend.input_grad(
             dy, site.prepared(weight), site.geometry, site.input_size, Epilogue(planar=planar)
@@ -53,8 +83,9 @@ def input_grad(
 
 @torch.library.custom_op("dudley_fast::weight_grad", mutates_args=())
 def weight_grad(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor:
+    site = checked_site(geometry, x.shape[2:], False, x=x, dy=dy)
     with torch._C._DisableAutocast():
-        return summed_weight_grad(x, dy, backend_for(x), as_geometry(geometry)).contiguous()
+        return summed_weight_grad(x, dy, site.backend, site.geometry).contiguous()
 
 
 @conv.register_fake

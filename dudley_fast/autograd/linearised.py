@@ -22,21 +22,20 @@ from .. import reference
 from ..layout import channels_last
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, fuses_backward, wanted_grads, without_autocast
+from .saved import restored_stages, save_stages
 from .schedule import (
     Plan,
     Stage,
     flat_parameters,
     forward_pass,
     projected,
-    restored_stages,
-    stage_tensors,
     tangent_pass,
     through,
     wanted_work,
     with_deltas,
 )
-from .stack import gated, plan_for, sites_and_weights
+from .stack import differentiate_stages, gated, plan_for, sites_and_weights
 
 
 def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
@@ -85,6 +84,17 @@ def open_stack(
     return y
 
 
+def stock_open_stack(x: Tensor, unit: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """`open_stack`, for tensors that no kernel can read."""
+    for layer in layers:
+        x = reference.stack(x, [layer._replace(slope=None, bias=None)])
+        if layer.bias is not None:
+            x = x + constant_term(layer.bias.to(x.dtype)[:, None, None], x, unit)
+        if layer.slope is not None:
+            x = Rectify.apply(x, layer.slope, True)
+    return x
+
+
 class Linearised(Function):
     """Has the value of `scores`, and the derivatives of <g, x> + s."""
 
@@ -106,7 +116,7 @@ class Linearised(Function):
             None,
             g * c if want_x else None,
             x * c if want_g else None,
-            c.flatten() if want_s else None,
+            c.reshape(-1) if want_s else None,
         )
 
 
@@ -150,32 +160,27 @@ class Slopes(Function):
         first = stages[0]
         assert first.kept is not None
         dx = through(plan.backend, first, first.kept, Epilogue(planar=plan.planar_input))
-        ctx.plan, ctx.size = plan, first.input_size
+        ctx.plan = plan
         # dy itself is needed only for its history, at orders past the second.
-        ctx.save_for_backward(dy, *stage_tensors(stages))
+        save_stages(ctx, stages, dy)
         return dx, dy.new_zeros(len(dy), dtype=unit_dtype)
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, u: Tensor, c: Tensor) -> Grads:
         plan: Plan = ctx.plan
-        dy, *tensors = ctx.saved_tensors
-        stages = restored_stages(plan, ctx.size, tensors)
-        layers = [stage.layer for stage in stages]
-        if torch.is_grad_enabled():
-            inputs = (dy, *flat_parameters(layers))
+        stages, (dy,) = restored_stages(ctx)
+        if not fuses_backward(ctx):
 
             def slopes(dy: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
                 pairs = zip(stages, plan.layers(parameters), strict=True)
                 return recorded_slopes(plan, [s._replace(layer=layer) for s, layer in pairs], dy)
 
-            return (
-                None,
-                None,
-                None,
-                *differentiate_again(slopes, inputs, wanted_grads(ctx, inputs), (u, c)),
-            )
+            return None, None, None, *differentiate_stages(ctx, slopes, dy, stages, (u, c))
         want_dy, wanted = wanted_work(ctx, dy, stages)
+        reach = len(stages) if want_dy else max(wanted, default=0)
+        ctx.parameters.require(norms=wanted, biases=range(reach))
+        layers = [stage.layer for stage in stages]
         u, partials = tangent_pass(
             plan.backend, stages, u, c.contiguous(), wanted, to_the_end=want_dy
         )

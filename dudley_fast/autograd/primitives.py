@@ -4,18 +4,22 @@ The three convs are bilinear, and each one's derivatives are the other two. Ever
 here is written with these Functions, so every order works.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .. import reference
 from ..backends import Backend
 from ..geometry import Geometry, Size
 from ..layout import CHANNELS_LAST, channels_last
 from ..specs import Epilogue, Filters, Layer, PartialGrads
-from .engine import Grads, backward_pass, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, fuses_backward, wanted_grads, without_autocast
+from .saved import restored, save
 
 
 class Site(NamedTuple):
@@ -25,6 +29,11 @@ class Site(NamedTuple):
     geometry: Geometry
     input_size: Size
     planar_input: bool
+
+    @property
+    def options(self) -> tuple[Size, Size, Size, int]:
+        shape = self.geometry
+        return shape.stride, shape.padding, shape.dilation, shape.groups
 
     def prepared(self, weight: Tensor) -> Filters:
         return self.backend.prepare([Layer(self.geometry, None, weight)], weight.dtype)[0]
@@ -46,6 +55,38 @@ def weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
     return d_weight
 
 
+def stock_weight(weight: Tensor, filters: Filters | None) -> Tensor:
+    """`weight`'s history with its true values, which the CPU kernels leave unscaled."""
+    if filters is None or filters.scale is None:
+        return weight
+    return weight - weight.detach() + filters.weight * filters.scale.view(-1, 1, 1, 1)
+
+
+def stock_conv(x: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
+    return F.conv2d(x, stock_weight(weight, filters), None, *site.options)
+
+
+def stock_input_grad(dy: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
+    shape = len(dy), site.geometry.in_channels, *site.input_size
+    dx: Tensor = conv2d_input(shape, stock_weight(weight, filters), dy, *site.options)
+    return dx
+
+
+def stock_weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
+    d_weight: Tensor = conv2d_weight(x, site.geometry.weight_shape, dy, *site.options)
+    return d_weight
+
+
+class Convs(NamedTuple):
+    conv: Callable[[Tensor, Tensor, Site, Filters | None], Tensor]
+    input_grad: Callable[[Tensor, Tensor, Site, Filters | None], Tensor]
+    weight_grad: Callable[[Tensor, Tensor, Site], Tensor]
+
+
+FUSED = Convs(conv, input_grad, weight_grad)
+STOCK = Convs(stock_conv, stock_input_grad, stock_weight_grad)  # for gradients with no address
+
+
 def summed_weight_grad(x: Tensor, dy: Tensor, backend: Backend, geometry: Geometry) -> Tensor:
     partials = backend.weight_grad(x, dy, geometry, with_bias=False)
     like = torch.empty(
@@ -62,16 +103,17 @@ class Conv(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
         filters = filters or site.prepared(weight)
         ctx.site = site
-        ctx.save_for_backward(x, weight, *filters)
+        save(ctx, x, weight, *filters)
         return site.backend.conv(x, filters, site.geometry, Epilogue()).values
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
-        x, weight, *filters = ctx.saved_tensors
+        x, weight, *filters = restored(ctx)
         want_x, want_weight = wanted_grads(ctx, (x, weight))
-        dx = input_grad(dy, weight, ctx.site, Filters(*filters)) if want_x else None
-        return dx, weight_grad(x, dy, ctx.site) if want_weight else None, None, None
+        convs = FUSED if ctx.plain_grads else STOCK
+        dx = convs.input_grad(dy, weight, ctx.site, Filters(*filters)) if want_x else None
+        return dx, convs.weight_grad(x, dy, ctx.site) if want_weight else None, None, None
 
 
 class InputGrad(Function):
@@ -82,17 +124,18 @@ class InputGrad(Function):
     ) -> Tensor:
         filters = filters or site.prepared(weight)
         ctx.site = site
-        ctx.save_for_backward(dy, weight, *filters)
+        save(ctx, dy, weight, *filters)
         epilogue = Epilogue(planar=site.planar_input)
         return site.backend.input_grad(dy, filters, site.geometry, site.input_size, epilogue).values
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, u: Tensor) -> Grads:
-        dy, weight, *filters = ctx.saved_tensors
+        dy, weight, *filters = restored(ctx)
         want_dy, want_weight = wanted_grads(ctx, (dy, weight))
-        d_dy = conv(u, weight, ctx.site, Filters(*filters)) if want_dy else None
-        return d_dy, weight_grad(u, dy, ctx.site) if want_weight else None, None, None
+        convs = FUSED if ctx.plain_grads else STOCK
+        d_dy = convs.conv(u, weight, ctx.site, Filters(*filters)) if want_dy else None
+        return d_dy, convs.weight_grad(u, dy, ctx.site) if want_weight else None, None, None
 
 
 class WeightGrad(Function):
@@ -100,16 +143,17 @@ class WeightGrad(Function):
     @without_autocast
     def forward(ctx: Any, x: Tensor, dy: Tensor, site: Site) -> Tensor:
         ctx.site = site
-        ctx.save_for_backward(x, dy)
+        save(ctx, x, dy)
         return summed_weight_grad(x, dy, site.backend, site.geometry)
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, weight: Tensor) -> Grads:
-        x, dy = ctx.saved_tensors
+        x, dy = restored(ctx)
         want_x, want_dy = wanted_grads(ctx, (x, dy))
-        dx = input_grad(dy, weight, ctx.site) if want_x else None
-        return dx, conv(x, weight, ctx.site) if want_dy else None, None
+        convs = FUSED if ctx.plain_grads else STOCK
+        dx = convs.input_grad(dy, weight, ctx.site, None) if want_x else None
+        return dx, convs.conv(x, weight, ctx.site, None) if want_dy else None, None
 
 
 class Gate(Function):
@@ -124,17 +168,23 @@ class Gate(Function):
         ctx: Any, values: Tensor, mask: Tensor, slope: float, backend: Backend, *biases: Tensor
     ) -> Tensor:
         ctx.slope, ctx.backend = slope, backend
-        ctx.save_for_backward(mask, *biases)
+        ctx.biases = [(bias.shape, bias.dtype) for bias in biases]
+        save(ctx, mask)
         return backend.gate(values, mask, slope)
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        mask, *biases = ctx.saved_tensors
+        (mask,) = restored(ctx)
         d_values = None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and ctx.plain_grads:
             d_values = Gate.apply(grad, mask, ctx.slope, ctx.backend)
-        return d_values, None, None, None, *map(torch.zeros_like, biases)
+        elif ctx.needs_input_grad[0]:
+            ones = mask.new_ones(grad.shape, dtype=grad.dtype)
+            signs = ctx.backend.gate(ones, mask, 0.0)  # only the back end can read its mask
+            d_values = reference.gated(grad, signs, ctx.slope)
+        zeros = (mask.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.biases)
+        return d_values, None, None, None, *zeros
 
 
 def parameter_grads(d_weight: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -146,21 +196,33 @@ def parameter_grads(d_weight: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tens
 
 
 class PreparedWeight(Function):
-    """Ties `filters.weight`, which the back end made earlier, to the parameters behind it."""
+    """Ties `filters.weight`, which the back end made earlier, to the parameters behind it.
+
+    `check` raises if they have changed since then.
+    """
 
     @staticmethod
-    def forward(ctx: Any, v: Tensor, g: Tensor | None, filters: Filters, site: Site) -> Tensor:
-        ctx.site = site
-        ctx.save_for_backward(v, g)
+    def forward(
+        ctx: Any,
+        v: Tensor,
+        g: Tensor | None,
+        filters: Filters,
+        site: Site,
+        check: Callable[[], None] | None,
+    ) -> Tensor:
+        ctx.site, ctx.check = site, check
+        save(ctx, v, g)
         return filters.weight.detach()
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, d_weight: Tensor) -> Grads:
-        v, g = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *parameter_grads(d_weight, v, g), None, None
+        if ctx.check:
+            ctx.check()
+        v, g = restored(ctx)
+        if not fuses_backward(ctx):
+            return *parameter_grads(d_weight, v, g), None, None, None
         partials = PartialGrads(channels_last(d_weight)[None])
         layer = Layer(ctx.site.geometry, None, v, g)
         (grads,) = ctx.site.backend.project([layer], [partials])
-        return grads.v, grads.g, None, None
+        return grads.v, grads.g, None, None, None

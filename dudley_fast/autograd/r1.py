@@ -18,23 +18,22 @@ from torch.autograd import Function
 
 from .. import reference
 from ..backends import Backend
-from ..layout import image_size, is_channels_last, memory_format
+from ..layout import is_channels_last, memory_format
 from ..specs import Epilogue, Layer, PartialGrads
-from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
+from .engine import Grads, backward_pass, fuses_backward, without_autocast
+from .saved import restored_stages, save_stages
 from .schedule import (
     Plan,
     Stage,
     flat_parameters,
     forward_pass,
     projected,
-    restored_stages,
-    stage_tensors,
     tangent_pass,
     through,
     wanted_work,
     with_deltas,
 )
-from .stack import Stack, plan_for
+from .stack import Stack, differentiate_stages, plan_for
 
 
 def closed_form_r1(x: Tensor, layers: Sequence[Layer], penalised: int) -> tuple[Tensor, Tensor]:
@@ -66,17 +65,16 @@ class ScoresAndR1(Function):
         g = through(backend, stages[0], stages[0].kept[:penalised], like_x)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, g, *stage_tensors(stages))
+        if any(ctx.needs_input_grad):
+            save_stages(ctx, stages, x, g)
         return scores, backend.squared_norms(g)
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, d_scores: Tensor | None, d_r1: Tensor | None) -> Grads:
         plan: Plan = ctx.plan
-        x, g, *tensors = ctx.saved_tensors
-        stages = restored_stages(plan, image_size(x), tensors)
-        if torch.is_grad_enabled():
-            inputs = (x, *flat_parameters([stage.layer for stage in stages]))
+        stages, (x, g) = restored_stages(ctx)
+        if not fuses_backward(ctx):
 
             def general(x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
                 scores, r1 = reference.scores_and_r1(
@@ -84,14 +82,12 @@ class ScoresAndR1(Function):
                 )
                 return scores, r1[: len(g)]
 
-            grads = differentiate_again(
-                general, inputs, wanted_grads(ctx, inputs), (d_scores, d_r1)
-            )
-            return None, None, *grads
+            return None, None, *differentiate_stages(ctx, general, x, stages, (d_scores, d_r1))
 
         c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         want_x, wanted = wanted_work(ctx, x, stages)
+        ctx.parameters.require(norms=wanted, biases=range(max(wanted, default=0)))
         dx = input_grads(plan, stages[0], g, c) if want_x else None
         grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted)
         return None, None, dx, *grads
@@ -123,7 +119,8 @@ def parameter_grads(
         scale = torch.linalg.vector_norm(torch.cat([c, e])).clamp_min(1e-30)
         c, e = c / scale, e / scale
 
-    seed = backend.tangent_seed(backend.arrange(x), g, c, e)
+    like_g = x.contiguous(memory_format=memory_format(not is_channels_last(g)))
+    seed = backend.tangent_seed(like_g, g, c, e)
     _, partials = tangent_pass(backend, stages, seed, c, wanted)
     if scale is not None:
         partials = {k: rescaled(partial, scale) for k, partial in partials.items()}

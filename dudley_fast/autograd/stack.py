@@ -1,18 +1,21 @@
 """A run of fused layers as one Function. A single layer is a run of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .. import checks, reference
 from ..backends import Backend, backend_for
 from ..layout import image_size, looks_planar
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, backward_pass, without_autocast
+from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
 from .primitives import Gate, PreparedWeight, Site
+from .saved import Parameters, restored_stages, save_stages
 from .schedule import (
     Plan,
     Stage,
@@ -20,14 +23,14 @@ from .schedule import (
     flat_parameters,
     forward_pass,
     projected,
-    restored_stages,
-    stage_tensors,
     through,
     wanted_work,
 )
+from .sharding import lasting_stages
 
 
 def plan_for(x: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool = True) -> Plan:
+    checks.chain(x.shape[1], image_size(x), tuple(layer.geometry for layer in layers))
     shapes = tuple((layer.geometry, layer.slope) for layer in layers)
     return Plan(backend_for(x), shapes, looks_planar(x), planar_output, escapes)
 
@@ -49,7 +52,8 @@ class Stack(Function):
         y, stages = forward_pass(plan, plan.layers(parameters), x, keep_masks, keep_inputs)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, *stage_tensors(stages))
+        if keep_masks:
+            save_stages(ctx, stages, x)
         return y
 
     @staticmethod
@@ -57,14 +61,38 @@ class Stack(Function):
     def backward(ctx: Any, dy: Tensor | None) -> Grads:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, *tensors = ctx.saved_tensors
-        stages = restored_stages(ctx.plan, image_size(x), tensors)
-        backward = recorded_backward if torch.is_grad_enabled() else fused_backward
-        return None, None, *backward(ctx.plan, stages, x, dy, *wanted_work(ctx, x, stages))
+        plan: Plan = ctx.plan
+        stages, (x,) = lasting_stages(ctx) if torch.is_grad_enabled() else restored_stages(ctx)
+        if not ctx.plain_grads:
+
+            def stock(x: Tensor, *parameters: Tensor | None) -> list[Tensor]:
+                return [reference.stack(x, plan.layers(parameters))]
+
+            return None, None, *differentiate_stages(ctx, stock, x, stages, [dy])
+        want_x, wanted = wanted_work(ctx, x, stages)
+        if torch.is_grad_enabled():
+            grads = recorded_backward(plan, stages, x, dy, want_x, wanted, ctx.parameters)
+        else:
+            ctx.parameters.require(norms=wanted)
+            grads = fused_backward(plan, stages, dy, want_x, wanted)
+        return None, None, *grads
+
+
+def differentiate_stages(
+    ctx: Any,
+    function: Callable[..., Sequence[Tensor]],
+    source: Tensor,
+    stages: Sequence[Stage],
+    grads: Sequence[Tensor | None],
+) -> Grads:
+    """`differentiate_again`, for a `function` of a source and the stages' flat parameters."""
+    ctx.parameters.require(range(len(stages)), range(len(stages)))
+    inputs = source, *flat_parameters([stage.layer for stage in stages])
+    return differentiate_again(function, inputs, wanted_grads(ctx, inputs), grads)
 
 
 def fused_backward(
-    plan: Plan, stages: Sequence[Stage], x: Tensor, dy: Tensor, want_x: bool, wanted: Sequence[int]
+    plan: Plan, stages: Sequence[Stage], dy: Tensor, want_x: bool, wanted: Sequence[int]
 ) -> Grads:
     backend, partials, dx = plan.backend, {}, None
     lowest = 0 if want_x else min(wanted, default=len(stages))
@@ -85,25 +113,36 @@ def gated(backend: Backend, stage: Stage, values: Tensor, *biases: Tensor) -> Te
     return result
 
 
-def sites_and_weights(plan: Plan, stages: Sequence[Stage]) -> tuple[list[Site], list[Tensor]]:
-    """What the differentiable primitives need of each stage."""
+def sites_and_weights(
+    plan: Plan, stages: Sequence[Stage], originals: Parameters | None = None
+) -> tuple[list[Site], list[Tensor]]:
+    """What the differentiable primitives need of each stage. `originals` are still unchecked."""
     sites = [
         Site(plan.backend, stage.layer.geometry, stage.input_size, plan.planar_input and k == 0)
         for k, stage in enumerate(stages)
     ]
     weights = [
-        PreparedWeight.apply(stage.layer.v, stage.layer.g, stage.filters, site)
-        for stage, site in zip(stages, sites, strict=True)
+        PreparedWeight.apply(
+            layer.v, layer.g, filters, sites[k], originals and partial(originals.require, [k])
+        )
+        for k, (layer, filters, *_) in enumerate(stages)
     ]
     return sites, weights
 
 
 def recorded_backward(
-    plan: Plan, stages: Sequence[Stage], x: Tensor, dy: Tensor, want_x: bool, wanted: Sequence[int]
+    plan: Plan,
+    stages: Sequence[Stage],
+    x: Tensor,
+    dy: Tensor,
+    want_x: bool,
+    wanted: Sequence[int],
+    parameters: Parameters,
 ) -> Grads:
     """The backward pass under `create_graph`, made of differentiable primitives."""
     backend = plan.backend
-    sites, weights = sites_and_weights(plan, stages)
+    parameters.require(norms=wanted, biases=range(max(wanted, default=0)))
+    sites, weights = sites_and_weights(plan, stages, parameters)
 
     # Weight gradients need the layers' inputs with their history. A penalty on dx needs none.
     inputs = [x]

@@ -14,7 +14,15 @@ from .. import reference
 from ..backends import Backend, backend_for
 from ..layout import looks_planar
 from ..specs import Epilogue, Filters, Upsampler
-from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
+from .engine import (
+    Grads,
+    backward_pass,
+    differentiate_again,
+    fuses_backward,
+    wanted_grads,
+    without_autocast,
+)
+from .saved import restored, save
 from .schedule import projected
 
 
@@ -65,17 +73,17 @@ class Upsampling(Function):
             if recording:
                 kept += [source, z.values if norm else None, mask, statistics, *filters]
         ctx.backend, ctx.blocks = backend, blocks
-        ctx.save_for_backward(x, *parameters, *kept)
+        save(ctx, x, *parameters, *kept)
         return y
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
         backend: Backend = ctx.backend
-        count, each, saved = len(ctx.blocks), 4 + len(Filters._fields), ctx.saved_tensors
+        count, each, saved = len(ctx.blocks), 4 + len(Filters._fields), restored(ctx)
         inputs, rest = saved[: -each * count], saved[-each * count :]
         wanted = wanted_grads(ctx, inputs)
-        if torch.is_grad_enabled():
+        if not fuses_backward(ctx):
 
             def plain(x: Tensor, *parameters: Tensor) -> list[Tensor]:
                 return [reference.upsample(x, with_parameters(ctx.blocks, parameters))]

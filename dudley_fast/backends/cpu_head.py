@@ -18,9 +18,8 @@ class CpuHead:
     extension: Any
 
     def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
-        # A subclass may have no memory of its own.
         tensors = (real, fake) if r1 is None else (real, fake, r1)
-        readable = all(type(each) is Tensor and each.dtype == torch.float32 for each in tensors)
+        readable = all(each.dtype == torch.float32 for each in tensors)
         return readable and real.numel() + fake.numel() <= MOST_SCORES
 
     def objective(self, objective: Objective) -> Any:

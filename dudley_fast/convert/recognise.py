@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .. import checks
 from ..geometry import Geometry, conv_geometry, same_padding
 from ..nn import WNConv1d, WNConv2d, WNLinear
 from ..nn.layers import WNLayer
@@ -79,16 +80,19 @@ def normalised_weight(module: Any) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def weight_of(module: Any) -> tuple[Tensor, Tensor | None] | None:
+def weight_of(module: Any, dimensions: int) -> tuple[Tensor, Tensor | None] | None:
     """(v, g) under either of torch's weight norms or ours, or (weight, None) under none."""
     if isinstance(module, WNLayer):
         plain = is_bare(module) and "parametrizations" not in module._modules
         return (module.weight_v, module.weight_g) if plain else None
     pair = normalised_weight(module)
     if "parametrizations" in module._modules:
-        return pair if len(module.parametrizations) == 1 and is_bare(module) else None
-    if not is_bare(module, allowed_pre_hooks=int(pair is not None)):
+        if pair is None or len(module.parametrizations) > 1 or not is_bare(module):
+            return None
+    elif not is_bare(module, allowed_pre_hooks=int(pair is not None)):
         return None
+    if pair is not None:
+        checks.weight_norm(*pair, dimensions)  # torch's own kernel would write out of bounds
     for hook in module._forward_pre_hooks.values():
         hook(module, ())  # keeps `module.weight` current for whoever reads it
     return pair or (module.weight, None)
@@ -97,10 +101,13 @@ def weight_of(module: Any) -> tuple[Tensor, Tensor | None] | None:
 def as_layer(module: Any, dimensions: int) -> Layer | None:
     """`module` as a fused layer on an input with so many dimensions, if it is one."""
     kind = type(module) if type(module) in INPUT_DIMENSIONS else original_class(module)
-    if INPUT_DIMENSIONS.get(kind) != dimensions or (weight := weight_of(module)) is None:
+    if (
+        INPUT_DIMENSIONS.get(kind) != dimensions
+        or (weight := weight_of(module, dimensions)) is None
+    ):
         return None
     v, g = weight
-    if v.numel() == 0:
+    if not isinstance(v, Tensor) or v.ndim != dimensions or v.numel() == 0:
         return None
     slope = module.negative_slope if isinstance(module, WNLayer) else None
     if dimensions == 2:

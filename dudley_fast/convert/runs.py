@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..checks import FLOAT_DTYPES
+from .. import checks
 from ..specs import Layer
 from .recognise import activation_slope, as_layer, is_a, is_identity, is_plain_sequence, leaves
 
 Shape = tuple[int, ...]
+OPERAND_TYPES = {*checks.PLAIN_TYPES, type(None)}
 
 
 class Run(NamedTuple):
@@ -34,11 +35,32 @@ def flattened(shape: Shape, flatten: Any) -> Shape | None:
     return *shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]
 
 
+def is_batch(x: Any) -> bool:
+    return (
+        type(x) in checks.PLAIN_TYPES
+        and checks.in_plain_memory([x])
+        and x.dtype in checks.FLOAT_DTYPES
+        and x.ndim > 1
+        and x.numel() > 0
+    )
+
+
+def is_ordinary(layer: Layer) -> bool:
+    """Any other layer runs by itself, so that it broadcasts, dispatches or raises as in eager."""
+    geometry, slope, v, g, bias = layer
+    return (
+        {type(v), type(g), type(bias)} <= OPERAND_TYPES
+        and (bias is None or (bias.shape, bias.dtype) == ((geometry.out_channels,), v.dtype))
+        and (slope is None or slope >= 0)
+        and checks.is_sound(geometry)
+    )
+
+
 def fitted(layer: Layer, shape: Shape, images: Shape) -> Layer | None:
     """`layer` on a tensor that the modules see with `shape`, and the stack holds as `images`."""
     _, channels, height, width = images
     geometry = layer.geometry
-    if shape[:2] != (images[0], geometry.in_channels):
+    if shape[:2] != (images[0], geometry.in_channels) or not is_ordinary(layer):
         return None
     if geometry.is_linear:
         # After Flatten, a linear layer is a conv that covers its input.
@@ -48,9 +70,9 @@ def fitted(layer: Layer, shape: Shape, images: Shape) -> Layer | None:
     return layer if fits else None
 
 
-def longest_run(modules: Sequence[nn.Module], x: object) -> Run | None:
+def longest_run(modules: Sequence[nn.Module], x: Any) -> Run | None:
     """The longest run at the start of `modules`. Misfits are left to raise their own errors."""
-    if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES or x.ndim < 2 or x.numel() == 0:
+    if not is_batch(x):
         return None
     shape: Shape = tuple(x.shape)
     images = input_images = as_images(shape)

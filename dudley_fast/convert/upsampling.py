@@ -3,50 +3,64 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..checks import FLOAT_DTYPES
+from .. import checks
 from ..geometry import Size, conv_geometry
 from ..layout import image_size
 from ..specs import Layer, Normalisation, Upsampler
 from .recognise import activation_slope, is_a
+from .runs import is_batch
 
 
 def as_upsampler(module: Any, channels: int, size: Size) -> Upsampler | None:
     if not is_a(module, nn.ConvTranspose2d) or module.bias is not None:
         return None
-    options = module.stride, module.padding, module.dilation
+    weight, options = module.weight, (module.stride, module.padding, module.dilation)
+    if not checks.in_plain_memory([weight]) or weight.ndim != 4:
+        return None
+    if not all(isinstance(option, tuple) and len(option) == 2 for option in options):
+        return None
+    geometry = conv_geometry(weight.shape, *options, module.groups)
     height, width = (
         (side - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + extra
         for side, stride, pad, dilation, kernel, extra in zip(
-            size, *options, module.kernel_size, module.output_padding, strict=True
+            size, *options, geometry.kernel, module.output_padding, strict=True
         )
     )
-    geometry = conv_geometry(module.weight.shape, *options, module.groups)
-    fits = min(height, width) > 0 and geometry.output_size((height, width)) == size
-    if not fits or geometry.out_channels != channels:
+    if not checks.is_sound(geometry) or geometry.out_channels != channels:
         return None
-    return Upsampler(Layer(geometry, None, module.weight), (height, width), None)
+    if min(height, width) < 1 or geometry.output_size((height, width)) != size:
+        return None
+    return Upsampler(Layer(geometry, None, weight), (height, width), None)
 
 
 def as_normalisation(module: Any, like: Tensor, channels: int) -> Normalisation | None:
     if not is_a(module, nn.BatchNorm2d) or not module.training or module.momentum is None:
         return None
     vectors = module.weight, module.bias, module.running_mean, module.running_var
-    if not module.track_running_stats or not all(
-        vector is not None
-        and (vector.shape, vector.device, vector.dtype) == ((channels,), like.device, like.dtype)
-        and vector.is_contiguous()
-        for vector in vectors
-    ):
-        return None
     counter = module.num_batches_tracked
+    if not module.track_running_stats or not checks.in_plain_memory([*vectors, counter]):
+        return None
+
+    def fits(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+        return (
+            tensor is not None
+            and (tensor.shape, tensor.device, tensor.dtype) == (shape, like.device, dtype)
+            and tensor.is_contiguous()
+        )
+
+    if not all(fits(vector, (channels,), like.dtype) for vector in vectors):
+        return None
+    if not fits(counter, (), torch.int64) or module.eps <= 0:
+        return None
     return Normalisation(*vectors, counter, float(module.momentum), float(module.eps))
 
 
-def longest_trunk(modules: Sequence[nn.Module], x: object) -> list[Upsampler]:
+def longest_trunk(modules: Sequence[nn.Module], x: Any) -> list[Upsampler]:
     """The blocks at the start of `modules`: three modules each, and one for the last."""
-    if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES or x.ndim != 4 or x.numel() == 0:
+    if not is_batch(x) or x.ndim != 4:
         return []
     blocks: list[Upsampler] = []
     channels, size = x.shape[1], image_size(x)
