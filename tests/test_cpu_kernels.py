@@ -2,7 +2,6 @@
 
 import itertools
 import platform
-import random
 import subprocess
 import threading
 from collections import Counter
@@ -16,23 +15,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dudley_fast as df
 from dudley_fast.backends import backend_for
 from dudley_fast.backends.aten import AtenBackend
-from dudley_fast.backends.cpu import CpuBackend, load_cpu_extension, wins
+from dudley_fast.backends.cpu import CpuBackend, wins
 from dudley_fast.geometry import Geometry
 from dudley_fast.layout import channels_last
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain
+from .support.cpu import BUILDS, backend_of, blotched, exact_passes, operands, passes, ragged_shape
 
 ROOT = Path(__file__).parents[1]
 SEEDS = 80
 
 
-@pytest.fixture(params=["AVX-512", "AVX2", "portable"])
+@pytest.fixture(params=BUILDS)
 def backend(request):
-    extension = load_cpu_extension()
-    if request.param not in extension.builds():
-        pytest.skip(f"this CPU lacks {request.param}")
-    return CpuBackend(extension, request.param, lambda geometry: True)
+    return backend_of(request.param)
 
 
 @pytest.fixture
@@ -42,70 +39,20 @@ def threads():
     torch.set_num_threads(before)
 
 
-def winograd_shape(dice):
-    (kernel, stride), groups = dice.choice([(4, 2), (4, 2), (3, 1), (4, 1)]), dice.choice((1, 1, 2))
-    channels = [groups * dice.choice((16, 21, 32, 45, 136)) for _ in range(2)]
-    padding = dice.choices((0, 1, 1, 2), k=2)
-    geometry = Geometry(*channels, kernel, kernel, stride, stride, *padding, groups=groups)
-    return geometry, (dice.randint(1, 9), channels[0], dice.randint(9, 34), dice.randint(9, 34))
-
-
-def thin_shape(dice, mirrored=False):
-    channels = [dice.choice((1, 3, 3, 6)), dice.choice((8, 19, 32, 70))][:: -1 if mirrored else 1]
-    kernels = [(4, 4), (4, 4), (3, 3), (5, 1), (1, 15), (3, 9)]
-    # A normalised filter of one number has no gradient, and so no relative error.
-    kernel = dice.choice(kernels + [(1, 1)] * (channels[0] > 1))
-    stride = [1 if mirrored else dice.randint(1, min(side, 4)) for side in kernel]
-    padding = [dice.randrange(side) for side in kernel]
-    size = dice.randint(30, 99), dice.randint(30, 99)
-    return Geometry(*channels, *kernel, *stride, *padding), (dice.randint(1, 5), channels[0], *size)
-
-
-def ragged_shape(seed):
-    dice = random.Random(seed)
-    if seed % 4 == 1:
-        return cases.random_conv(seed, widths=(1, 3, 8, 19, 40, 150), spare=25)
-    return thin_shape(dice, mirrored=seed % 4 == 3) if seed % 4 else winograd_shape(dice)
-
-
 def test_the_ragged_shapes_take_every_route(backend):
     shapes = map(ragged_shape, range(SEEDS))
     problems = [backend.problem(geometry, shape[0], shape[2:]) for geometry, shape in shapes]
     methods = Counter(problem.method for problem in problems)
     assert min(methods[name] for name in ("winograd", "direct", "thin", "mirrored")) >= 12
-    routes = {(bool(p.panel_floats), p.shares_deltas) for p in problems if p.method == "winograd"}
-    assert len(routes) == 4
-
-
-def passes(backend, layer, x, dy, shared=False):
-    shape, size = layer.geometry, tuple(x.shape[2:])
-    (filters,) = backend.prepare([layer], torch.float32)
-    if shared:
-        filters, dy = (
-            backend.shared_filters(filters, shape, x),
-            backend.shared_delta(dy, shape, size),
-        )
-    y = backend.conv(x, filters, shape, Epilogue(bias=layer.bias)).values
-    dx = backend.input_grad(dy, filters, shape, size, Epilogue(planar=x.is_contiguous())).values
-    return [y, dx, *backend.project([layer], [backend.weight_grad(x, dy, shape, True)])[0]]
-
-
-def operands(geometry, shape):
-    v, (g, bias) = torch.randn(geometry.weight_shape), torch.randn(2, geometry.out_channels)
-    dy = torch.randn(shape[0], geometry.out_channels, *geometry.output_size(shape[2:]))
-    return Layer(geometry, None, v, g.view(-1, 1, 1, 1), bias), torch.randn(shape), dy
+    assert {bool(p.panel_floats) for p in problems if p.method == "winograd"} == {False, True}
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_each_pass_is_within_1e_5_of_float64(seed, backend):
     geometry, shape = ragged_shape(seed)
     layer, x, dy = operands(geometry, shape)
-    exact = [tensor.double().requires_grad_() for tensor in (x, *layer[2:])]
-    options = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
-    y = F.conv2d(exact[0], plain.normalised(*exact[1:3]), exact[3], *options)
-    truths = [y, *plain.grads(y, exact, dy.double())]
     results = passes(backend, layer, x, dy)
-    plain.assert_close(results, truths, 1e-5)
+    plain.assert_close(results, exact_passes(layer, x, dy), 1e-5)
     # Neither the layout nor reusing transforms changes a bit.
     assert all(map(torch.equal, results, passes(backend, layer, channels_last(x), dy, shared=True)))
 
@@ -164,23 +111,7 @@ def test_an_infinite_pixel_stays_in_its_sample(seed, backend):
         assert torch.equal(before[::2], after[::2])
 
 
-def test_a_slice_or_copy_of_transformed_deltas_is_read_rightly(backend):
-    geometry = Geometry(64, 24, 4, 4, 2, 2, 1, 1)
-    layer, x, dy = operands(geometry, (5, 64, 16, 16))
-    (filters,), deltas = (
-        backend.prepare([layer], x.dtype),
-        backend.shared_delta(dy, geometry, (16, 16)),
-    )
-    assert deltas.shape != dy.shape
-    whole, copied, sliced = (
-        backend.input_grad(each, filters, geometry, (16, 16), Epilogue()).values
-        for each in (dy, deltas.contiguous(), deltas[:2])
-    )
-    assert torch.equal(copied, whole)
-    assert torch.equal(sliced, whole[:2])
-
-
-def test_the_critic_step_transforms_what_it_reuses_once(monkeypatch):
+def test_the_critic_step_transforms_the_filters_it_reuses_once(monkeypatch):
     calls, backend = Counter(), backend_for(torch.ones(1))
 
     class Counting:
@@ -190,9 +121,9 @@ def test_the_critic_step_transforms_what_it_reuses_once(monkeypatch):
 
     monkeypatch.setattr(backend, "kernels", Counting())
     scores, r1 = df.scores_and_r1(df.models.dudley_critic(), torch.randn(32, 3, 64, 64))
-    assert (calls["transform_filters"], calls["transform_deltas"]) == (2, 2)
+    assert calls["transform_filters"] == 2
     (scores.sum() + r1.sum()).backward()
-    assert (calls["transform_filters"], calls["transform_deltas"]) == (2, 2)
+    assert calls["transform_filters"] == 2
     assert (calls["forward"], calls["input_grad"], calls["weight_grad"]) == (13, 7, 7)
 
 
@@ -207,10 +138,11 @@ def test_the_two_ends_of_r1(shape, layouts, backend):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(seed, backend, threads):
-    inputs, results = operands(*ragged_shape(seed)), []
+    (layer, x, dy), results = operands(*ragged_shape(seed)), []
+    x[0], dy[0] = (blotched(images[:1].shape, "flat")[0] for images in (x, dy))
     for count in (1, 2, 2, 5):
         threads(count)
-        results.append(passes(backend, *inputs))
+        results.append(passes(backend, layer, x, dy))
     assert all(
         torch.equal(a, b) for other in results for a, b in zip(results[0], other, strict=True)
     )
@@ -316,5 +248,5 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path)
     build = f"-DDUDLEY_LANES={lanes}", "-DDUDLEY_KERNELS=portable_kernels", f"-I{ROOT}/csrc/cpu"
     command = ["g++", *options.split(), *native, *build, *sources, "-o", tmp_path / "driver"]
     subprocess.run(command, check=True)
-    routes = "direct, mirrored, planar, shared deltas, shared filters, thin, winograd"
+    routes = "direct, mirrored, planar, shared filters, thin, winograd"
     assert subprocess.check_output(tmp_path / "driver", text=True) == f"{routes}, all right\n"

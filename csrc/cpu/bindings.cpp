@@ -38,8 +38,6 @@ Epilogue epilogue(Address bias, Address sample_scale, bool activates, float slop
 
 Filters filters(Address v, Address scale, Address panels) { return {at(v), at(scale), at(panels)}; }
 
-Deltas deltas(Address values, bool transformed) { return {at(values), transformed}; }
-
 Partials partials(Address weight, Address bias, Address sample_scale) {
   return {at(weight), at(bias), at(sample_scale)};
 }
@@ -84,7 +82,6 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init<I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, bool>());
   py::class_<Epilogue>(module, "Epilogue").def(py::init(&epilogue));
   py::class_<Filters>(module, "Filters").def(py::init(&filters));
-  py::class_<Deltas>(module, "Deltas").def(py::init(&deltas));
   py::class_<Partials>(module, "Partials").def(py::init(&partials));
   py::class_<WeightNorm>(module, "WeightNorm").def(py::init(&weight_norm));
   py::class_<Values>(module, "Values").def(py::init(&values));
@@ -92,12 +89,10 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Kernels>(module, "Kernels")
       .def("needs",
            [](const Kernels& kernels, const Conv& conv) {
-             const auto [method, splits, panel_floats, shares_deltas, deltas] = kernels.needs(conv);
-             return py::make_tuple(method, splits, panel_floats, shares_deltas,
-                                   py::make_tuple(deltas.planes, deltas.sample, deltas.plane));
+             const auto [method, splits, panel_floats] = kernels.needs(conv);
+             return py::make_tuple(method, splits, panel_floats);
            })
       .def("transform_filters", method(&Kernels::transform_filters))
-      .def("transform_deltas", method(&Kernels::transform_deltas))
       .def("forward", method(&Kernels::forward))
       .def("input_grad", method(&Kernels::input_grad))
       .def("weight_grad", method(&Kernels::weight_grad))

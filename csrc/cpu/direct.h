@@ -15,6 +15,8 @@
 namespace dudley::cpu {
 namespace {
 
+struct DirectSums;
+
 // A row's place: its sample, and its pixel or tile.
 struct Site {
   Index sample, y, x;
@@ -112,14 +114,8 @@ struct Direct {
   }
 
   DUDLEY_INLINE void emit(const float* row, Index, Site s, Span channels, const Epilogue& e,
-                          float* y) const {
-    const Index start = pixel(s);
-    each_gated_vector(
-        e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
-          const Index channel = channels.first + k;
-          activate(gate, e, load(row + k) + bias_of(e, s.sample, channel, count), y,
-                   start + channel, count);
-        });
+                          float* y, const DirectSums&) const {
+    finish_pixel(e, row, s.sample, channels, y, pixel(s));
   }
 
   DUDLEY_INLINE void absorb(const float* dy, Site s, Span channels, float* row, Index) const {

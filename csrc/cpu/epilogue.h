@@ -116,6 +116,17 @@ DUDLEY_INLINE void activate(Gate, const Epilogue& e, Vec value, float* out, Inde
   }
 }
 
+// The whole epilogue, for some channels of the pixel at out[start]. It reads whole vectors.
+DUDLEY_INLINE void finish_pixel(const Epilogue& e, const float* sums, Index sample, Span channels,
+                                float* out, Index start) {
+  each_gated_vector(
+      e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
+        const Index channel = channels.first + k;
+        activate(gate, e, load(sums + k) + bias_of(e, sample, channel, count), out, start + channel,
+                 count);
+      });
+}
+
 // Prefetches what `activate` will touch.
 template <class Gate>
 DUDLEY_INLINE void prepare_store(Gate, const Epilogue& e, const float* out, Index at) {

@@ -1,6 +1,7 @@
 // The forward conv. An item of work is a block of rows, for some panels of a group's filters.
 #pragma once
 
+#include "doubts.h"
 #include "panels.h"
 
 namespace dudley::cpu {
@@ -11,6 +12,7 @@ struct Forward {
   static constexpr int kProducts = Rows<Scheme>::kProducts;
 
   const Rows<Scheme>& rows;
+  const Repeats* repeats = nullptr;  // of x, which Winograd's scheme needs
   const Index groups = rows.c.groups, outputs = rows.outputs, depth = rows.cells * rows.inputs;
   const Index block = rows.block(rows.all, depth), blocks = ceil_div(rows.all, block);
   const Index group_panels = ceil_div(outputs, kPanel);
@@ -40,6 +42,7 @@ struct Forward {
       transform_filters(w, transformed, threads);
       w.panels = transformed;
     }
+    const DirectSums direct{rows.c, x, w, repeats};
     // A band of panels is emitted at once, because long writes are faster.
     const Index band = least(group_panels * kPanel, kProducts > 1 ? 64 : 128);
     const PlaneSize gathered(block, depth), summed(block, band);
@@ -83,7 +86,7 @@ struct Forward {
           }
         }
         rows.each(first, count, [&](Index row, Site s) {
-          own.emit(sums.row(row), sums.plane, s, filters, e, y);
+          own.emit(sums.row(row), sums.plane, s, filters, e, y, direct);
         });
       }
     });

@@ -34,7 +34,8 @@ struct InputGrad {
     return out;
   }
 
-  void operator()(Deltas dy, Filters w, const Epilogue& e, float* dx, int threads) const {
+  void operator()(const float* images, Filters w, const Epilogue& e, float* dx, int threads) const {
+    const Deltas dy = rows.shared_deltas(images, threads);
     const Index widest = most(outputs, slice_panels * kPanel);
     const Index samples = most(1, rows.block(rows.all, widest) / rows.per_sample);
     const Index block = rows.block(samples * rows.per_sample, widest);

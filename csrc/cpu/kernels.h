@@ -33,12 +33,6 @@ struct Epilogue {
   std::uint8_t* kept_mask;
 };
 
-// A result's gradient: images, or what `transform_deltas` made of them.
-struct Deltas {
-  const float* values;
-  bool transformed;
-};
-
 // Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.
 struct Partials {
   float *weight, *bias;
@@ -51,28 +45,20 @@ struct WeightNorm {
   Index filters, length;
 };
 
-// Transformed deltas are `planes` planes, `plane` floats apart, in which samples are `sample`
-// apart.
-struct DeltaLayout {
-  Index planes, sample, plane;
-};
-
 // What a caller must know of a conv. None of it depends on the number of threads.
 struct Needs {
   const char* method;  // "winograd", "direct", "mirrored", or "thin", which may take planar images
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
-  bool shares_deltas;  // whether transformed deltas are worth keeping
-  DeltaLayout deltas;
 };
 
 struct Kernels {
   Needs (*needs)(const Conv&);
   void (*transform_filters)(const Conv&, Filters, float* panels, int threads);
-  void (*transform_deltas)(const Conv&, const float* dy, float* out, int threads);
   void (*forward)(const Conv&, const float* x, Filters, const Epilogue&, float* y, int threads);
-  void (*input_grad)(const Conv&, Deltas, Filters, const Epilogue&, float* dx, int threads);
-  void (*weight_grad)(const Conv&, const float* x, Deltas, Partials, int threads);
+  void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx,
+                     int threads);
+  void (*weight_grad)(const Conv&, const float* x, const float* dy, Partials, int threads);
   void (*filter_scales)(WeightNorm, float* scales, int threads);
   // Adds up a weight's partials, and takes them back to v and g. `d_v` may be the first partial.
   void (*project)(WeightNorm, const float* partials, Index splits, float* d_v, float* d_g,

@@ -45,6 +45,12 @@ struct PlaneSize {
   }
 };
 
+// A result's gradient: images, or all their rows, transformed ahead.
+struct Deltas {
+  const float* values;
+  bool transformed;
+};
+
 template <class Scheme>
 struct Rows {
   static constexpr int kProducts = Scheme::kSide * Scheme::kSide;
@@ -100,19 +106,15 @@ struct Rows {
 
   PlaneSize all_deltas() const { return {all, c.out_channels}; }
 
-  DeltaLayout delta_layout() const {
-    const auto [stride, plane] = all_deltas();
-    return {kProducts, per_sample * stride, plane};
-  }
-
-  bool shares_deltas() const {
-    return kTransforms && inputs > slice_width() && kProducts * all_deltas().plane <= kAheadFloats;
-  }
-
-  void transform_deltas(const float* dy, float* out, int threads) const {
+  // Transformed ahead where several slices of channels read them.
+  Deltas shared_deltas(const float* dy, int threads) const {
+    const Index floats = kProducts * all_deltas().plane;
+    if (!kTransforms || inputs <= slice_width() || floats > kAheadFloats) return {dy, false};
+    float* out = shared_scratch(1, floats);
     share_out(threads, [&](Index first, Index count) {
       absorb(dy, first, count, {0, c.out_channels}, all_deltas().at(out).from(first, 0));
     });
+    return {out, true};
   }
 
   // Some transformed deltas: in `dy` itself if it has them, or else made in `room`.

@@ -126,6 +126,19 @@ DUDLEY_INLINE float sum_lanes(Vec value) {
   return total;
 }
 
+constexpr std::int32_t kInfinityBits = 0x7F800000;
+
+DUDLEY_INLINE Vec magnitude(Vec value) { return Vec(Ints(value) & 0x7FFFFFFF); }
+
+template <int kBlock, int... kLane>
+DUDLEY_INLINE bool any_lane(Ints bits, std::integer_sequence<int, kLane...> lanes) {
+  bits |= DUDLEY_PICK(bits, bits, (kLane ^ kBlock)...);
+  if constexpr (kBlock > 1) return any_lane<kBlock / 2>(bits, lanes);
+  return bits[0];
+}
+
+DUDLEY_INLINE bool any_lane(Ints bits) { return any_lane<kLanes / 2>(bits, Lanes{}); }
+
 // Between two rows, swaps the off-diagonal blocks of kBlock lanes.
 template <int kBlock, int... kLane>
 DUDLEY_INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {

@@ -113,14 +113,17 @@ struct Thin {
     });
   }
 
-  // Some positions' deltas as [filter][kPanel], with zeros where no output pixel lies.
-  void transpose_deltas(const float* dy, Index sample, Index position, float* panel) const {
+  // Some positions' deltas as [filter][kPanel], with zeros where no output pixel lies. `real` gets
+  // a mask of the rest.
+  void transpose_deltas(const float* dy, Index sample, Index position, float* panel,
+                        std::int32_t* real) const {
     Index line = position / canvas.pitch, column = position % canvas.pitch;
     for (Index half = 0; half < kPanel; half += kLanes) {
       Index sources[kLanes];
       DUDLEY_UNROLL for (Index& source : sources) {
         const bool inside = line < c.out_height && column < c.out_width;
         source = inside ? (sample * sample_pixels + line * c.out_width + column) * filters : -1;
+        *real++ = -inside;
         if (++column == canvas.pitch) column = 0, ++line;
       }
       for (Index o = 0; o < filters; o += kLanes) {
@@ -140,12 +143,21 @@ struct Thin {
   // The lanes run along the pixels, so none is idle, however few the channels. It has no epilogue.
   void input_grad(const float* dy, Filters w, float* dx, int threads) const {
     const float* weights = scaled_filters(w);
-    // Column by column, so that the sums of a tile do not overlap in the canvas, which stalls.
-    const Places natural = places();
+    // Last tap first, so that each pixel is summed in one order, wherever the panels end. The
+    // planes take turns, because sums that overlap in the canvas stall.
     Places tap_places, tap_rows;
-    for (Index k = 0, lines = taps / c.kernel_w; k < taps; ++k) {
-      const Index tap = k % lines * c.kernel_w + k / lines;
-      tap_places.of[k] = natural.of[tap], tap_rows.of[k] = tap * padded_filters;
+    for (Index k = 0, down = canvas.halo_h; down >= 0; --down) {
+      for (Index across = canvas.halo_w; across >= 0; --across) {
+        for (Index channel = 0; channel < c.in_channels; ++channel) {
+          for (Index i = down * c.stride_h; i < least(c.kernel_h, (down + 1) * c.stride_h); ++i) {
+            const Index end = least(c.kernel_w, (across + 1) * c.stride_w);
+            for (Index j = across * c.stride_w; j < end; ++j, ++k) {
+              tap_places.of[k] = canvas.place(channel, i, j);
+              tap_rows.of[k] = ((channel * c.kernel_h + i) * c.kernel_w + j) * padded_filters;
+            }
+          }
+        }
+      }
     }
     const Index sizes[] = {canvas.size, padded_filters * kPanel};
     share(items, threads, sizes, [&](Index item, float** buffers) {
@@ -156,15 +168,18 @@ struct Thin {
       const Index start = most(0, piece.first - canvas.reach);
       const Index end = least(piece.end, c.out_height * canvas.pitch);
       for (Index position = start; position < end; position += kPanel) {
-        transpose_deltas(dy, piece.sample, position, panel);
+        std::int32_t lanes[kPanel];
+        transpose_deltas(dy, piece.sample, position, panel, lanes);
+        Ints real[2];  // the others' zeros give NaN with an infinite weight
+        __builtin_memcpy(real, lanes, sizeof real);
         for (Index first = 0; first < taps; first += kTileRows) {
           Vec sums[kTileRows][2] = {};
           add_products({weights, tap_rows.of + first, nullptr, panel, kPanel, filters}, sums);
           DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) {
             if (first + row >= taps) break;
             float* target = sheet + tap_places.of[first + row] + position - start;
-            store(target, load(target) + sums[row][0]);
-            store(target + kLanes, load(target + kLanes) + sums[row][1]);
+            store(target, load(target) + Vec(Ints(sums[row][0]) & real[0]));
+            store(target + kLanes, load(target + kLanes) + Vec(Ints(sums[row][1]) & real[1]));
           }
         }
       }

@@ -38,6 +38,8 @@ struct OutputMatrix {  // A
 template <int kTaps>
 struct FilterMatrix {  // G
   static constexpr int kRows = kPoints, kColumns = kTaps;
+  // Of each row, in size.
+  static constexpr float kLargest[] = {1 / 2.f, 1 / 2.f, 1 / 6.f, (1 << kTaps) / 12.f, 1};
   static constexpr float at(int point, int k) {
     constexpr float kNorms[] = {2, -2, -6, 6, 1};
     return power(point, k, kTaps - 1) / kNorms[point];

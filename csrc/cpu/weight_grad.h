@@ -18,9 +18,10 @@ struct WeightGrad {
   const Index width = rows.slice_width(), height = least(outputs, kProducts > 1 ? 128 : 256);
   const Index slices = ceil_div(inputs, width), bands = ceil_div(outputs, height);
   const Index split_items = c.groups * slices * bands;
-  const Index splits = most(1, least(kMaxSplits / split_items, rows.all / 256));
+  Index splits = most(1, least(kMaxSplits / split_items, rows.all / 256));
 
-  void operator()(const float* x, Deltas dy, Partials out, int threads) const {
+  void operator()(const float* x, const float* images, Partials out, int threads) const {
+    const Deltas dy = rows.shared_deltas(images, threads);
     const Index block = least(ceil_div(rows.all, splits), kProducts > 1 ? 64 : 128);
     const PlaneSize gathered(block, cells * width), absorbed(block, height);
     const Index sums_plane = spread(cells * width * kPanel), panel_size = kProducts * sums_plane;

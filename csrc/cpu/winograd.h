@@ -4,7 +4,7 @@
 // so has 2 x 2 taps a cell, and 25 products give 4 x 4 outputs where the direct way takes 64.
 #pragma once
 
-#include "direct.h"
+#include "doubts.h"
 #include "transforms.h"
 
 namespace dudley::cpu {
@@ -159,20 +159,40 @@ struct Winograd {
   }
 
   void emit(const float* row, Index plane, Site s, Span channels, const Epilogue& epilogue,
-            float* y) const {
+            float* y, const DirectSums& direct) const {
     const Epilogue e = epilogue;
     const auto where = output_patch(s, channels);
     each_gated_vector(
         e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
           const auto patch = where.moved(k);
           const Vec bias = bias_of(e, s.sample, channels.first + k, count);
+          Doubt doubt;
           from_rows<Output>(
               row + k, plane, bias, DUDLEY_LAMBDA(int i, int j, Vec value) {
+                doubt.rounds_with(value);
                 if (!patch.has(i, j)) return;
+                doubt.needs_sign_of(value);
                 prepare_store(gate, e, y, patch.at(i, j) + patch.ahead);
                 activate(gate, e, value, y, patch.at(i, j), count);
               });
+          if (!doubt.arises()) return;
+          settle(row + k, plane, s, {channels.first + k, count}, doubt, epilogue, y, direct);
         });
+  }
+
+  __attribute__((noinline)) void settle(const float* row, Index plane, Site s, Span filters,
+                                        Doubt doubt, const Epilogue& e, float* y,
+                                        const DirectSums& direct) const {
+    Vec values[kTile][kTile];
+    from_rows<Output>(
+        row, plane, bias_of(e, s.sample, filters.first, filters.count),
+        DUDLEY_LAMBDA(int i, int j, Vec value) { values[i][j] = value; });
+    for (Index i = 0; i < least(kTile, c.out_height - s.y * kTile); ++i) {
+      for (Index j = 0; j < least(kTile, c.out_width - s.x * kTile); ++j) {
+        const Site pixel{s.sample, s.y * kTile + i, s.x * kTile + j};
+        direct.settle(pixel, filters, values[i][j], doubt.covers(values[i][j]), e, y);
+      }
+    }
   }
 
   void absorb(const float* dy, Site s, Span channels, float* row, Index plane) const {
@@ -195,10 +215,20 @@ struct Winograd {
     return panels;
   }
 
+  // A tap whose inputs and deltas never meet is left with the rounding of sums that cancel. Adam
+  // would scale that up to a step, so whatever is that small becomes zero.
   static DUDLEY_INLINE void fold(const float* sums, Index plane, Vec (&parts)[kParts]) {
+    constexpr float kRounding = 0x1p-21f;
+    Vec size{};
     transform<Transposed<Filter>>(
-        DUDLEY_LAMBDA(int i, int j) { return load(sums + (i * kSide + j) * plane); },
-        DUDLEY_LAMBDA(int i, int j, Vec value) { parts[i * kTaps + j] = value; });
+        DUDLEY_LAMBDA(int i, int j) {
+          const Vec sum = load(sums + (i * kSide + j) * plane);
+          size += magnitude(sum) * (Filter::kLargest[i] * Filter::kLargest[j] * kRounding);
+          return sum;
+        },
+        DUDLEY_LAMBDA(int i, int j, Vec value) {
+          parts[i * kTaps + j] = magnitude(value) < size ? Vec{} : value;
+        });
   }
 };
 

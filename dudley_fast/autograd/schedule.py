@@ -95,7 +95,6 @@ def deltas_downward(backend: Backend, stages: Sequence[Stage], dy: Tensor) -> It
     else:
         delta = backend.gate(dy, top.mask, top.layer.slope)
     for k, stage in reversed(list(enumerate(stages))):
-        delta = backend.shared_delta(delta, stage.layer.geometry, stage.input_size)
         yield delta
         if k:
             below = stages[k - 1]

@@ -47,10 +47,6 @@ def floats(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float().contiguous()
 
 
-def is_transformed(delta: Tensor) -> bool:
-    return delta.ndim == 3
-
-
 class Problem(NamedTuple):
     """A conv on one shape, with the `Needs` of csrc/cpu/kernels.h."""
 
@@ -60,24 +56,11 @@ class Problem(NamedTuple):
     output_shape: tuple[int, ...]
     splits: int
     panel_floats: int
-    shares_deltas: bool
-    delta_shape: tuple[int, int, int]
-    delta_strides: tuple[int, int, int]
 
     def reading(self, x: Tensor) -> tuple[Any, Tensor]:
         if self.planar_conv and x.is_contiguous():
             return self.planar_conv, x
         return self.conv, channels_last(x)
-
-    def blank_deltas(self, like: Tensor) -> Tensor:
-        return like.new_empty_strided(self.delta_shape, self.delta_strides)
-
-    def readable(self, delta: Tensor) -> Tensor:
-        if not is_transformed(delta):
-            return channels_last(delta)
-        if delta.stride() == self.delta_strides:
-            return delta
-        return self.blank_deltas(delta).copy_(delta)  # a slice, or a saved-tensor hook's copy
 
 
 class CpuBackend(CpuHead, aten.AtenBackend):
@@ -91,8 +74,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             self.extension.Conv(batch, *size, *sides, *geometry[:-1], planar)
             for planar in (False, True)
         )
-        method, splits, panel_floats, shares_deltas, layout = self.kernels.needs(conv)
-        planes, sample, plane = layout
+        method, splits, panel_floats = self.kernels.needs(conv)
         return Problem(
             method,
             conv,
@@ -100,9 +82,6 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             (batch, geometry.out_channels, *sides),
             splits,
             panel_floats,
-            shares_deltas,
-            (batch, planes, sample),
-            (sample, plane, 1),
         )
 
     def target(self, fresh: Tensor | None) -> int:
@@ -148,14 +127,6 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             problem.conv, self.filters(filters), address(panels), get_num_threads()
         )
         return filters._replace(panels=panels)
-
-    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
-        problem = self.problem(geometry, delta.shape[0], size)
-        if not (self.serves(geometry) and problem.shares_deltas):
-            return delta
-        delta, out = channels_last(delta), problem.blank_deltas(delta)
-        self.kernels.transform_deltas(problem.conv, address(delta), address(out), get_num_threads())
-        return out
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
@@ -217,11 +188,10 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         problem = self.problem(geometry, dy.shape[0], size)
         # Masks are channels-last.
         planar = epilogue.planar and epilogue.slope is None and problem.planar_conv is not None
-        dy, conv = problem.readable(dy), problem.planar_conv if planar else problem.conv
+        dy, conv = channels_last(dy), problem.planar_conv if planar else problem.conv
         dx = blank_images(dy, (dy.shape[0], geometry.in_channels, *size), planar)
-        deltas = self.extension.Deltas(address(dy), is_transformed(dy))
         return self.finish(
-            self.kernels.input_grad, (conv, deltas, self.filters(filters)), epilogue, dx
+            self.kernels.input_grad, (conv, address(dy), self.filters(filters)), epilogue, dx
         )
 
     def weight_grad(
@@ -235,12 +205,11 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         if not self.serves(geometry):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale)
         problem = self.problem(geometry, x.shape[0], image_size(x))
-        (conv, x), dy, scale = problem.reading(x), problem.readable(dy), floats(sample_scale)
+        (conv, x), dy, scale = problem.reading(x), channels_last(dy), floats(sample_scale)
         weight = x.new_empty((problem.splits, *geometry.weight_shape))
         bias = x.new_empty((problem.splits, geometry.out_channels)) if with_bias else None
-        deltas = self.extension.Deltas(address(dy), is_transformed(dy))
         partials = self.extension.Partials(self.target(weight), address(bias), address(scale))
-        self.kernels.weight_grad(conv, address(x), deltas, partials, get_num_threads())
+        self.kernels.weight_grad(conv, address(x), address(dy), partials, get_num_threads())
         return PartialGrads(weight, bias, disposable=True)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:

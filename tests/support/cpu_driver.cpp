@@ -24,6 +24,20 @@ std::vector<float> noise(Index count) {
   return values;
 }
 
+// Some samples are noise, and others are mostly zeros, one colour, stripes or tiny values.
+std::vector<float> images(Index batch, Index pixels, Index channels) {
+  auto values = noise(batch * pixels * channels);
+  for (Index sample = 0; sample < batch; ++sample) {
+    float* image = values.data() + sample * pixels * channels;
+    const Index kind = dice() % 6, period = channels * (kind == 2 ? 5 : 1);
+    for (Index k = std::max(period, pixels / 3 * channels); k < pixels * channels; ++k) {
+      if (kind < 3) image[k] = kind ? image[k - period] : 0;
+      if (kind == 3) image[k] *= 1e-7f;
+    }
+  }
+  return values;
+}
+
 Conv random_conv(int trial) {
   Conv c{};
   const bool winograd = trial % 4 == 1, thin = trial % 4 == 2, mirrored = trial % 4 == 3;
@@ -103,8 +117,8 @@ std::set<std::string> seen;
 
 bool check(const Kernels& kernels, Conv c) {
   const Index length = c.in_channels / c.groups * c.kernel_h * c.kernel_w, filters = c.out_channels;
-  auto x = noise(c.batch * c.height * c.width * c.in_channels), v = noise(filters * length);
-  const auto dy = noise(c.batch * c.out_height * c.out_width * filters);
+  auto x = images(c.batch, c.height * c.width, c.in_channels), v = noise(filters * length);
+  auto dy = images(c.batch, c.out_height * c.out_width, filters);
   const auto scale = noise(filters), bias = noise(filters), of_samples = noise(c.batch);
   std::vector<double> true_y(dy.size()), true_dx(x.size()), true_dw(v.size()), true_db(filters);
   each_product(c, [&](Index i, Index w, Index o) {
@@ -125,20 +139,11 @@ bool check(const Kernels& kernels, Conv c) {
     c.planar = true, x = planar(c, x), mask = planar(c, mask), true_dx = planar(c, true_dx);
   }
   Filters w{v.data(), scale.data(), nullptr};
-  std::vector<float> panels(needs.panel_floats), transformed;
+  std::vector<float> panels(needs.panel_floats);
   if (needs.panel_floats && dice() % 2) {
     seen.insert("shared filters");
     kernels.transform_filters(c, w, panels.data(), 2);
     w.panels = panels.data();
-  }
-  Deltas deltas{dy.data(), false};
-  if (needs.shares_deltas && dice() % 2) {
-    seen.insert("shared deltas");
-    const DeltaLayout layout = needs.deltas;
-    transformed =
-        std::vector<float>((layout.planes - 1) * layout.plane + c.batch * layout.sample, NAN);
-    kernels.transform_deltas(c, dy.data(), transformed.data(), 2);
-    deltas = {transformed.data(), true};
   }
 
   const Index splits = needs.splits;
@@ -147,8 +152,8 @@ bool check(const Kernels& kernels, Conv c) {
   const Epilogue gating{nullptr, nullptr, true, 0.5f, mask.data(), nullptr, nullptr};
   kernels.forward(c, x.data(), w, {bias.data(), nullptr, true, 0.5f, nullptr, nullptr, kept.data()},
                   y.data(), 2);
-  kernels.input_grad(c, deltas, w, gating, dx.data(), 2);
-  kernels.weight_grad(c, x.data(), deltas, {dw.data(), db.data(), of_samples.data()}, 2);
+  kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
+  kernels.weight_grad(c, x.data(), dy.data(), {dw.data(), db.data(), of_samples.data()}, 2);
   kernels.project({nullptr, nullptr, filters, length}, dw.data(), splits, d_v.data(), nullptr, 2);
   kernels.project({nullptr, nullptr, filters, 1}, db.data(), splits, d_bias.data(), nullptr, 2);
   bool right = agrees(y, true_y) && agrees(dx, true_dx) && agrees(d_v, true_dw);
@@ -159,6 +164,11 @@ bool check(const Kernels& kernels, Conv c) {
   for (std::size_t k = 0; k < x.size(); ++k) right &= dx[k] == x[k] * (mask[k] ? 1 : 0.5f);
 
   // These are here for the sanitizers alone. The Python tests hold their values.
+  x[dice() % x.size()] = dy[dice() % dy.size()] = INFINITY;
+  if (dice() % 4 == 0) v[0] = NAN;
+  kernels.forward(c, x.data(), w, {}, y.data(), 2);
+  kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
+  kernels.weight_grad(c, x.data(), dy.data(), {dw.data(), db.data(), nullptr}, 2);
   const WeightNorm norm{v.data(), scale.data(), filters, length};
   kernels.project(norm, dw.data(), splits, dw.data(), d_g.data(), 2);
   kernels.filter_scales(norm, d_g.data(), 2);
