@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import checks, reference
+from .autograd.engine import autocast_dtype
 from .autograd.library import stack_of_ops
 from .autograd.linearised import open_stack, stock_open_stack
 from .autograd.schedule import flat_parameters
@@ -32,13 +33,6 @@ def is_exporting() -> bool:
 
 def needs_stock_ops() -> bool:
     return is_exporting() or torch._C._are_functorch_transforms_active()
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
-        return None
-    return torch.get_autocast_dtype(kind)
 
 
 def checked_input(x: Tensor, layers: Sequence[Layer]) -> Tensor:

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from . import checks, reference
+from .autograd.engine import autocast_dtype
 from .autograd.r1 import closed_form_r1
 from .backends import backend_for
 from .convert.request import input_gradient_to_follow
 from .convert.runs import Run, whole_critic
 from .convert.sequential import execute, reshaped
-from .dispatch import autocast_dtype, checked_input, is_exporting, is_traced, suits_kernels
+from .dispatch import checked_input, is_exporting, is_traced, suits_kernels
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]

@@ -37,6 +37,13 @@ def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     return list(map(will_use, grad_nodes(ctx, tensors)))
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
 def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:
     """For a forward or backward pass whose dtypes are settled."""
 

@@ -22,7 +22,15 @@ from .. import reference
 from ..layout import channels_last
 from ..specs import Epilogue, Layer
 from . import primitives
-from .engine import Grads, backward_pass, fuses_backward, wanted_grads, without_autocast
+from .engine import (
+    Grads,
+    autocast_dtype,
+    backward_pass,
+    fuses_backward,
+    wanted_grads,
+    without_autocast,
+)
+from .loss_scale import LossScale
 from .saved import restored_stages, save_stages
 from .schedule import (
     Plan,
@@ -39,7 +47,6 @@ from .stack import differentiate_stages, gated, plan_for, sites_and_weights
 
 
 def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-    """`network(x, unit)`, which must be homogeneous and give each sample one score of its own."""
     source, wide = x.detach().requires_grad_(), torch.promote_types(x.dtype, torch.float32)
     unit = torch.ones(len(x), dtype=wide, device=x.device, requires_grad=True)
     scores = network(source, unit)
@@ -48,6 +55,33 @@ def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor
     )
     rerouted: Tensor = Linearised.apply(scores.detach(), x, g, s)
     return rerouted
+
+
+def linearised_call(
+    network: Callable[..., Sequence[Any]], inputs: Sequence[Any], source: int, scores: int
+) -> tuple[Any, ...]:
+    """The outputs of `network(unit, *inputs)`, which reads no tensor with a gradient but those.
+
+    Output number `scores` must be homogeneous in input number `source`, and give each sample one
+    score of its own. No other output may depend on that input.
+    """
+    x, operands = inputs[source], list(inputs)
+    operands[source] = None
+    scale = LossScale() if (autocast_dtype(x) or x.dtype) == torch.float16 else None
+    if scale:
+        operands = scale.around_inputs(operands)
+    operands[source] = x.detach().requires_grad_()
+    wide = torch.promote_types(x.dtype, torch.float32)
+    unit = torch.ones(len(x), dtype=wide, device=x.device, requires_grad=True)
+    outputs = list(network(unit, *operands))
+    h = outputs.pop(scores)
+    g, s = torch.autograd.grad(
+        h, (operands[source], unit), torch.ones_like(h), create_graph=True, allow_unused=True
+    )
+    if scale:
+        g, s, *outputs = scale.around_outputs(g, s, outputs)
+    outputs.insert(scores, Linearised.apply(h.detach(), x, g, s))
+    return tuple(outputs)
 
 
 def by_row(unit: Tensor, like: Tensor) -> Tensor:
@@ -78,7 +112,7 @@ def selecting_amax(x: Tensor, unit: Tensor | None, dims: Any, keepdim: bool) -> 
 def open_stack(
     x: Tensor, unit: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool
 ) -> Tensor:
-    """`stack`, inside a network that `linearised` runs."""
+    """`stack`, inside a network that `linearised_call` runs."""
     plan = plan_for(x, layers, planar_output, escapes)
     y: Tensor = OpenStack.apply(plan, layers, x, by_row(unit, x))
     return y

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks
-from ..dispatch import autocast_dtype
+from ..autograd.engine import autocast_dtype
 from ..nn.layers import WNConv, WNLayer
 from ..specs import Layer
 from .accelerated import unwrapped

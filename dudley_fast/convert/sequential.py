@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..autograd.linearised import linearised
+from ..autograd.engine import autocast_dtype
+from ..autograd.linearised import linearised_call
+from ..autograd.schedule import flat_parameters
 from ..autograd.upsampling import upsample
-from ..dispatch import autocast_dtype, checked_input, run_layers
+from ..dispatch import checked_input, run_layers
 from ..layout import looks_planar
 from ..specs import Layer
 from .recognise import INPUT_DIMENSIONS, leaves, original_class
@@ -31,9 +33,17 @@ def needs_no_capture(sequence: Any, x: Any) -> Callable[[], Any] | None:
 
 
 def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
+    def network(unit: Tensor, x: Tensor, *parameters: Any) -> list[Tensor]:
+        layers = [
+            Layer(layer.geometry, layer.slope, *parameters[3 * k : 3 * k + 3])
+            for k, layer in enumerate(run.layers)
+        ]
+        return [execute(run._replace(layers=layers), x, unit)]
+
     report_chain(sequence, run, x)
     if wants_closed_form() and x.requires_grad and gives_scores(run, x):
-        return linearised(lambda x, unit: execute(run, x, unit), x)
+        scores: Tensor = linearised_call(network, [x, *flat_parameters(run.layers)], 0, 0)[0]
+        return scores
     return execute(run, x)
 
 
