@@ -87,6 +87,26 @@ def test_the_closed_form_behind_a_mask_of_minus_infinity(hide):
     plain.assert_close(values, truths)
 
 
+class Energy(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).mean((1, 2, 3))
+
+
+@pytest.mark.parametrize("name", ["chain", "chain in a function"])
+def test_a_score_that_relu_turned_off_drops_an_infinite_gradient(name):
+    twin = (Energy if name == "captured" else nn.Sequential)(nn.Conv2d(3, 1, 4), nn.ReLU())
+    fast, x = df.accelerate(copied(twin)), torch.randn(8, 3, 4, 4, requires_grad=True)
+
+    def grads(api, critic, model):
+        scores, r1 = api.scores_and_r1(critic, x)
+        assert 0 < scores.count_nonzero() < len(x)
+        assert api is plain or {"Slopes", "ScoresAndR1"} & set(cases.graph_nodes(r1))
+        return plain.grads(scores.sqrt().sum() + r1.sum(), [x, *model.parameters()])
+
+    critic = fast if name == "chain" else lambda x: fast(x)
+    plain.assert_close(grads(df, critic, fast), grads(plain, twin, twin), 1e-4)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -11,6 +11,7 @@ is never walked again.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +45,8 @@ from .schedule import (
     with_deltas,
 )
 from .stack import differentiate_stages, gated, plan_for, sites_and_weights
+
+SUMS_AND_VIEWS = re.compile(r"(Sum|Mean|Amax|\w*View|Reshape\w*|Squeeze|Unsqueeze|Clone)Backward\d")
 
 
 def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
@@ -80,8 +83,21 @@ def linearised_call(
     )
     if scale:
         g, s, *outputs = scale.around_outputs(g, s, outputs)
-    outputs.insert(scores, Linearised.apply(h.detach(), x, g, s))
+    rerouted = Linearised.apply(h.detach(), x, g, s)
+    outputs.insert(scores, selected(rerouted) if ends_in_relu(h.grad_fn) else rerouted)
     return tuple(outputs)
+
+
+def ends_in_relu(node: Any) -> bool:
+    """Whether a result is a sum of ReLUs, and so 0 only where all of them are off."""
+    while node is not None and SUMS_AND_VIEWS.fullmatch(node.name()):
+        node = node.next_functions[0][0]
+    return getattr(node, "slope", None) == 0
+
+
+def selected(scores: Tensor) -> Tensor:
+    """Drops their gradient where they are 0. The closed form would multiply it by zeros."""
+    return scores.masked_fill(scores == 0, 0)
 
 
 def by_row(unit: Tensor, like: Tensor) -> Tensor:
@@ -163,7 +179,7 @@ class OpenStack(Function):
         y, ctx.stages = forward_pass(
             plan, layers, x, keep_masks=True, keep_inputs=False, tangent_follows=True
         )
-        ctx.plan, ctx.unit_dtype = plan, unit.dtype
+        ctx.plan, ctx.unit_dtype, ctx.slope = plan, unit.dtype, layers[-1].slope
         ctx.set_materialize_grads(False)
         return y
 

@@ -21,6 +21,7 @@ from ..backends import Backend
 from ..layout import is_channels_last, memory_format
 from ..specs import Epilogue, Layer, PartialGrads
 from .engine import Grads, backward_pass, fuses_backward, without_autocast
+from .linearised import selected
 from .saved import restored_stages, save_stages
 from .schedule import (
     Plan,
@@ -40,7 +41,7 @@ def closed_form_r1(x: Tensor, layers: Sequence[Layer], penalised: int) -> tuple[
     """Scores of shape (N, 1, 1, 1), and R1 of the first `penalised` samples."""
     plan = plan_for(x, layers, planar_output=True)
     scores, r1 = ScoresAndR1.apply(plan, penalised, x, *flat_parameters(layers))
-    return scores, r1
+    return selected(scores) if layers[-1].slope == 0 else scores, r1
 
 
 class ScoresAndR1(Function):

@@ -95,9 +95,6 @@ class AtenBackend:
     def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
         return filters
 
-    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
-        return delta
-
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         bias, scale = epilogue.bias, epilogue.sample_scale
         if bias is None or scale is None:

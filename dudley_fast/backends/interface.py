@@ -31,9 +31,6 @@ class Backend(Protocol):
     def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
         """`filters`, with whatever several forward convs on the shape of `x` can share."""
 
-    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
-        """`delta` as both gradients read it. Only its first axis need still be that of images."""
-
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         """The forward conv."""
 
