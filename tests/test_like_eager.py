@@ -145,6 +145,19 @@ def critic_pair(name):
 CRITICS = ["chain", "residual", "smooth"]
 
 
+@pytest.mark.parametrize("counted", [True, False], ids=["in place", "through .data"])
+@pytest.mark.parametrize("name", ["chain", "residual"])
+def test_biases_may_change_before_the_backward_pass(name, counted):
+    def grads(api, model):
+        scores, r1 = api.scores_and_r1(model, x)
+        for bias in (p for p in model.parameters() if p.ndim == 1):
+            (bias.detach() if counted else bias.data).add_(1)
+        return plain.grads(scores.sin().sum() + r1.sum(), model.parameters())
+
+    (fast, twin), x = critic_pair(name), torch.randn(4, 3, 8, 8)
+    plain.assert_close(grads(df, fast), grads(plain, twin), 1e-4)
+
+
 @pytest.mark.parametrize("name", CRITICS)
 def test_the_loss_under_inference_mode(name):
     (fast, twin), x = critic_pair(name), torch.randn(4, 3, 8, 8)

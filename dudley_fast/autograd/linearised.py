@@ -32,7 +32,7 @@ from .engine import (
     without_autocast,
 )
 from .loss_scale import LossScale
-from .saved import restored_stages, save_stages
+from .saved import for_tangent, restored_stages, save_for_tangent
 from .schedule import (
     Plan,
     Stage,
@@ -212,7 +212,7 @@ class Slopes(Function):
         dx = through(plan.backend, first, first.kept, Epilogue(planar=plan.planar_input))
         ctx.plan = plan
         # dy itself is needed only for its history, at orders past the second.
-        save_stages(ctx, stages, dy)
+        save_for_tangent(ctx, stages, dy)
         return dx, dy.new_zeros(len(dy), dtype=unit_dtype)
 
     @staticmethod
@@ -229,10 +229,10 @@ class Slopes(Function):
             return None, None, None, *differentiate_stages(ctx, slopes, dy, stages, (u, c))
         want_dy, wanted = wanted_work(ctx, dy, stages)
         reach = len(stages) if want_dy else max(wanted, default=0)
-        ctx.parameters.require(norms=wanted, biases=range(reach))
+        ready = for_tangent(ctx, stages, wanted, reach)
         layers = [stage.layer for stage in stages]
         u, partials = tangent_pass(
-            plan.backend, stages, u, c.contiguous(), wanted, to_the_end=want_dy
+            plan.backend, ready, u, c.contiguous(), wanted, to_the_end=want_dy
         )
         return None, None, None, u if want_dy else None, *projected(plan.backend, layers, partials)
 

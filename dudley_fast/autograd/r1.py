@@ -22,7 +22,7 @@ from ..layout import is_channels_last, memory_format
 from ..specs import Epilogue, Layer, PartialGrads
 from .engine import Grads, backward_pass, fuses_backward, without_autocast
 from .linearised import selected
-from .saved import restored_stages, save_stages
+from .saved import for_tangent, restored_stages, save_for_tangent
 from .schedule import (
     Plan,
     Stage,
@@ -67,7 +67,7 @@ class ScoresAndR1(Function):
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         if any(ctx.needs_input_grad):
-            save_stages(ctx, stages, x, g)
+            save_for_tangent(ctx, stages, x, g)
         return scores, backend.squared_norms(g)
 
     @staticmethod
@@ -88,9 +88,9 @@ class ScoresAndR1(Function):
         c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         want_x, wanted = wanted_work(ctx, x, stages)
-        ctx.parameters.require(norms=wanted, biases=range(max(wanted, default=0)))
         dx = input_grads(plan, stages[0], g, c) if want_x else None
-        grads = parameter_grads(plan.backend, stages, x, g, c, e, wanted)
+        ready = for_tangent(ctx, stages, wanted, reach=max(wanted, default=0))
+        grads = parameter_grads(plan.backend, ready, x, g, c, e, wanted)
         return None, None, dx, *grads
 
 
