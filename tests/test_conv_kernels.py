@@ -1,5 +1,8 @@
 """The three conv kernels and their epilogue: every tile, on seeded random geometries."""
 
+import math
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,8 @@ from dudley_fast.backends import backend_for
 from dudley_fast.geometry import Geometry
 from dudley_fast.kernels.conv_weight_grad import bias_grad
 from dudley_fast.kernels.epilogue import apply_epilogue
-from dudley_fast.kernels.tiles import TILES
+from dudley_fast.kernels.indexing import divisor
+from dudley_fast.kernels.tiles import ALL_TILES
 from dudley_fast.layout import channels_last
 from dudley_fast.specs import Epilogue, Layer
 
@@ -17,7 +21,9 @@ from .support import cases, plain
 
 # A few roundings. Operands are exact in their dtype, except that TF32 rounds them.
 LIMITS = {"ieee": 1e-6, "tf32": 6e-4, "bf16": 4e-3, "fp16": 5e-4}
-CONFIGURATIONS = [(name, tile) for name in LIMITS for tile in TILES.get(name, TILES["half"])]
+CONFIGURATIONS = [
+    (name, tile) for name in LIMITS for tile in ALL_TILES.get(name, ALL_TILES["half"])
+]
 
 
 def label(value):
@@ -56,6 +62,7 @@ def check_passes(geometry, shape, name, tile, device, planar):
     sums = torch.stack([dx.double(), dx.double().square()]).sum((1, 3, 4))
     assert plain.error(moments.sum(1), sums) < 1e-6
 
+    tile = None if tile and tile.slices > 1 else tile  # the weight gradient splits otherwise
     partials = backend.weight_grad(x, dy, geometry, True, scale, tile)
     truth = conv2d_weight(x64, w.shape, dy64, *options)
     assert plain.error(partials.weight.sum(0), truth) < LIMITS["tf32" if name == "tf32" else "ieee"]
@@ -68,7 +75,11 @@ def test_random_geometries(name, tile, device, precision, launches):
     precision("tf32" if name == "tf32" else "ieee")
     for trial in range(2):
         seed = 2 * CONFIGURATIONS.index((name, tile)) + trial
-        check_passes(*cases.random_conv(seed), name, tile, device, planar=trial == 0)
+        geometry, (batch, *sample) = cases.random_conv(seed)
+        # A handful of values would measure one rounding's luck, and their own cancellation.
+        values = geometry.out_channels * math.prod(geometry.output_size(sample[1:]))
+        shape = max(batch, 16 // values), *sample
+        check_passes(geometry, shape, name, tile, device, planar=trial == 0)
     assert {"conv_forward", "conv_input_grad", "conv_weight_grad"} <= set(launches)
 
 
@@ -129,6 +140,28 @@ def test_tf32_is_unbiased_and_keeps_nan_and_infinity(device, precision):
     ratios = y[1:] / F.conv2d(x[1:].double(), w.double())
     assert ratios.std() > 1e-5
     assert abs(ratios.mean() - 1) < 1e-4  # truncation would give 7e-4
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_relu_selects_as_torch_does(device, launches):
+    x = torch.tensor([-torch.inf, -1, 0, 1, torch.inf, torch.nan, 2, -2], device=device)
+    x = x.view(1, 8, 1, 1).requires_grad_()
+    dy, truth = torch.full_like(x, torch.inf), F.relu(x)
+    y, mask, _ = apply_epilogue(x.detach(), Epilogue(slope=0.0, keep_mask=True))
+    torch.testing.assert_close(y, truth, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(backend_for(x).gate(dy, mask, 0.0), plain.grads(truth, [x], dy)[0])
+    assert launches == ["epilogue"] * 2
+
+
+def test_division_by_a_reciprocal_is_exact():
+    dice = random.Random(0)
+    sizes = [*range(2, 70), *(2**k + d for k in range(7, 31) for d in (-1, 0, 1)), 2**31 - 1]
+    for size in sizes + [dice.randrange(2, 2**31) for _ in range(200)]:
+        _, factor, shift = divisor(size)
+        assert -(2**31) <= factor < 0
+        last = (2**31 - 1) // size * size
+        for index in (0, size - 1, size, last - 1, last, 2**31 - 1):
+            assert (index * (factor % 2**32)) >> (32 + shift) == index // size
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU checks with compute-sanitizer")

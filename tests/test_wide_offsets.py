@@ -52,7 +52,7 @@ def test_the_convs(huge, launches, monkeypatch):
     assert plain.error(dx, gates * conv2d_input(x64.shape, w64, dy64, **options)) < 1e-3
     assert plain.error(apply_epilogue(dy, gating).values[-1:], gates * dy64) < 1e-3
 
-    monkeypatch.setattr(conv_weight_grad, "split_length", lambda product, tile: 64)
+    monkeypatch.setattr(conv_weight_grad, "split_length", lambda *_: 64)
     partials = backend.weight_grad(x, dy, GEOMETRY, with_bias=True)
     assert plain.error(partials.weight[-1], conv2d_weight(x64, w.shape, dy64, **options)) < 1e-5
     assert plain.error(partials.bias[-1], dy64.sum((0, 2, 3))) < 1e-5

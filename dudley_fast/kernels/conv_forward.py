@@ -14,8 +14,9 @@ from ..geometry import Geometry
 from ..layout import image_size
 from ..specs import Epilogue, Filters, Result
 from .epilogue import allocate, finish_tile, locate_tile, result_of, style_of
-from .indexing import SIZES, accumulate, load_patches, widen, zero_tile
-from .launch import arithmetic, launch, readable
+from .indexing import SIZES, load_patches, widen
+from .launch import arithmetic, launch, readable, tile_options
+from .products import accumulate, end_product, start_product
 from .tiles import Product, Tile, ceil_div, tile_count
 
 
@@ -35,25 +36,33 @@ def conv_forward_kernel(
 ) -> None:
     WIDTH: tl.constexpr = G.out_channels // G.groups
     LENGTH: tl.constexpr = G.kernel_h * G.kernel_w * (G.in_channels // G.groups)
-    in_h, out_h = widen(in_h, S.wide), widen(out_h, S.wide)
+    in_h, in_w = widen(in_h, S.wide), widen(in_w, S.wide)
+    out_h, out_w = widen(out_h, S.wide), widen(out_w, S.wide)
     row_tile, group, first = locate_tile(G.out_channels, G.groups, T.columns, S.wide)
-    row = row_tile * T.rows + tl.arange(0, T.rows)
-    column = first + tl.arange(0, T.columns)[None, :]
+    pixels = out_h * out_w
+    row = row_tile * T.rows + tl.arange(0, T.rows)[:, None]
+    # Rows and columns past the end repeat the last, so that the loop need not mask them.
+    read = tl.minimum(row, batch * pixels - 1)
+    line = read // out_w
+    sample, y, z = line // out_h, line % out_h, read % out_w
+    column = tl.minimum(first + tl.arange(0, T.columns)[None, :], WIDTH - 1)
     filters = weight + (group * WIDTH + column) * LENGTH
 
-    acc = zero_tile(T.rows, T.columns)
+    acc, across, down = start_product(T.rows, T.columns, T.depth, T.slices)
     for step in range((LENGTH + T.depth - 1) // T.depth):
         patches = load_patches(
-            x, row, step, group, batch, in_h, in_w, out_h, out_w, G, T.depth, S.planar_in
+            x, sample, y, z, True, step, across, group, in_h, in_w, G, T.depth, S.planar_in
         )
-        position = step * T.depth + tl.arange(0, T.depth)[:, None]
-        w = tl.load(filters + position, mask=(position < LENGTH) & (column < WIDTH), other=0.0)
+        position = step * T.depth + down
+        w = tl.load(
+            filters + position, mask=(position < LENGTH) | (LENGTH % T.depth == 0), other=0.0
+        )
         acc = accumulate(patches, w, acc, S.tf32)
 
-    pixels = out_h * out_w
-    sample, pixel = (row // pixels)[:, None], (row % pixels)[:, None]
+    acc = end_product(acc, 1 if S.tf32 else 0)
+    live = row < batch * pixels
     finish_tile(
-        acc, E, sample, pixel, sample < batch, pixels, group, first, G.out_channels, G.groups, S
+        acc, E, row // pixels, row % pixels, live, pixels, group, first, G.out_channels, G.groups, S
     )
 
 
@@ -82,7 +91,6 @@ def conv_forward(
         conv_forward_kernel,
         tile_count(product, tile),
         *(x, filters.weight, operands, batch, *size, *out_size, geometry, tile, style),
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile_options(tile, geometry, style.wide, x.device),
     )
     return result_of(operands)

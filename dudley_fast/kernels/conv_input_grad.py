@@ -17,8 +17,9 @@ from ..geometry import Geometry, Size
 from ..layout import channels_last, image_size
 from ..specs import Epilogue, Filters, Result
 from .epilogue import allocate, finish_tile, locate_tile, result_of, style_of
-from .indexing import SIZES, accumulate, taps_and_channels, widen, zero_tile
-from .launch import arithmetic, launch
+from .indexing import SIZES, split_index, taps_and_channels, widen, within
+from .launch import arithmetic, launch, tile_options
+from .products import accumulate, end_product, start_product
 from .tiles import Product, Tile, ceil_div, tile_count
 
 
@@ -36,6 +37,20 @@ def phase_taps(
     for tap in tl.static_range(GAP if GAP < KERNEL else KERNEL):
         first = tl.where((phase + PAD - tap * DILATION) % STRIDE == 0, tap, first)
     return first, (KERNEL - first + GAP - 1) // GAP, (phase + PAD - first * DILATION) // STRIDE
+
+
+@triton.jit
+def split_taps(
+    tap: tl.tensor, taps_w: tl.tensor, KERNEL: tl.constexpr, GAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """divmod(tap, taps_w) by constants: a phase's rows have one of two lengths."""
+    MOST: tl.constexpr = (KERNEL + GAP - 1) // GAP
+    row, column = split_index(tap, MOST)
+    if KERNEL % GAP != 0 and MOST > 1:
+        short_row, short_column = split_index(tap, MOST - 1)
+        row = tl.where(taps_w == MOST, row, short_row)
+        column = tl.where(taps_w == MOST, column, short_column)
+    return row, column
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -59,7 +74,8 @@ def conv_input_grad_kernel(
     OUTPUTS: tl.constexpr = G.out_channels // G.groups
     LENGTH: tl.constexpr = G.kernel_h * G.kernel_w * INPUTS
     PHASES: tl.constexpr = G.stride_h * G.stride_w
-    in_h, out_h = widen(in_h, S.wide), widen(out_h, S.wide)
+    in_h, in_w = widen(in_h, S.wide), widen(in_w, S.wide)
+    out_h, out_w = widen(out_h, S.wide), widen(out_w, S.wide)
     strip, group, first = locate_tile(G.in_channels, G.groups, T.columns, S.wide)
     phase = (strip % PHASES).to(tl.int32)
     phase_h, phase_w = phase // G.stride_w, phase % G.stride_w
@@ -69,32 +85,43 @@ def conv_input_grad_kernel(
     tap_w, taps_w, shift_w = phase_taps(
         phase_w, G.kernel_w, G.stride_w, G.pad_w, G.dilation_w, GAP_W
     )
-    taps, taps_w = taps_h * taps_w, tl.maximum(taps_w, 1)
+    taps = taps_h * taps_w
 
     grid_h, grid_w = tl.cdiv(in_h, G.stride_h), tl.cdiv(in_w, G.stride_w)
     row = strip // PHASES * T.rows + tl.arange(0, T.rows)[:, None]
     line = row // grid_w
     sample, cell_h, cell_w = line // grid_h, line % grid_h, row % grid_w
+    # Rows past the batch's end start above the image, which masks them with no further test.
+    top, left = tl.where(sample < batch, cell_h + shift_h, -1), cell_w + shift_w
+    corner = ((sample * out_h + top) * out_w + left) * G.out_channels + group * OUTPUTS
     column = first + tl.arange(0, T.columns)[None, :]
-    filters = weight + group * OUTPUTS * LENGTH
+    first_position = (tap_h * G.kernel_w + tap_w) * INPUTS + column
+    filters = weight + group * OUTPUTS * LENGTH + first_position * (OUTPUTS if TRANSPOSED else 1)
 
-    acc = zero_tile(T.rows, T.columns)
+    acc, across, down = start_product(T.rows, T.columns, T.depth, T.slices)
     for step in range(tl.cdiv(taps * OUTPUTS, T.depth)):
-        tap, o = taps_and_channels(step, tl.arange(0, T.depth)[None, :], OUTPUTS, T.depth)
-        y = cell_h + (shift_h - tap // taps_w * (GAP_H * G.dilation_h // G.stride_h))
-        z = cell_w + (shift_w - tap % taps_w * (GAP_W * G.dilation_w // G.stride_w))
-        inside = (sample < batch) & (y >= 0) & (y < out_h) & (z >= 0) & (z < out_w) & (tap < taps)
-        pixel = (sample * out_h + y) * out_w + z
-        grads = tl.load(dy + pixel * G.out_channels + group * OUTPUTS + o, mask=inside, other=0.0)
+        tap, o = taps_and_channels(step, across, OUTPUTS, T.depth)
+        i, j = split_taps(tap, taps_w, G.kernel_w, GAP_W)
+        up, back = (
+            i * (GAP_H * G.dilation_h // G.stride_h),
+            j * (GAP_W * G.dilation_w // G.stride_w),
+        )
+        inside = within(top - up, out_h) & within(left - back, out_w)
+        if OUTPUTS % T.depth != 0:
+            inside &= tap < taps
+        onward = o - (up * out_w + back) * G.out_channels
+        grads = tl.load(dy + (corner + onward), mask=inside, other=0.0)
 
-        tap, o = taps_and_channels(step, tl.arange(0, T.depth)[:, None], OUTPUTS, T.depth)
-        o = widen(o, S.wide)
-        kernel_tap = (tap_h + tap // taps_w * GAP_H) * G.kernel_w + tap_w + tap % taps_w * GAP_W
-        position = kernel_tap * INPUTS + column
-        offsets = position * OUTPUTS + o if TRANSPOSED else o * LENGTH + position
-        w = tl.load(filters + offsets, mask=(tap < taps) & (column < INPUTS), other=0.0)
-        acc = accumulate(grads, w, acc, S.tf32)
+        tap, o = taps_and_channels(step, down, OUTPUTS, T.depth)
+        i, j = split_taps(tap, taps_w, G.kernel_w, GAP_W)
+        position = widen((i * (GAP_H * G.kernel_w) + j * GAP_W) * INPUTS, S.wide)
+        offsets = position * OUTPUTS + o if TRANSPOSED else widen(o, S.wide) * LENGTH + position
+        inside = (column < INPUTS) | (INPUTS % T.columns == 0)
+        if OUTPUTS % T.depth != 0:
+            inside &= tap < taps
+        acc = accumulate(grads, tl.load(filters + offsets, mask=inside, other=0.0), acc, S.tf32)
 
+    acc = end_product(acc, 1 if S.tf32 else 0)
     y, z = cell_h * G.stride_h + phase_h, cell_w * G.stride_w + phase_w
     live = (sample < batch) & (y < in_h) & (z < in_w)
     finish_tile(
@@ -138,7 +165,6 @@ def conv_input_grad(
         tile_count(product, tile),
         *(dy, weight, operands, batch, *size, *image_size(dy)),
         *(*tap_gaps(geometry), filters.transposed is not None, geometry, tile, style),
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile_options(tile, geometry, style.wide, dy.device),
     )
     return result_of(operands)

@@ -16,9 +16,12 @@ from ..geometry import Geometry
 from ..layout import channels_last, image_size, is_channels_last
 from ..specs import PartialGrads
 from .epilogue import locate_tile
-from .indexing import SIZES, accumulate, load_patches, round_to_tf32, widen, zero_tile
-from .launch import arithmetic, blank, launch, needs_wide_offsets, readable
-from .tiles import FULL_GRID, Product, Tile, ceil_div, split_length
+from .indexing import SIZES, divided, divisor, load_patches, widen
+from .launch import arithmetic, blank, launch, needs_wide_offsets, readable, tile_options
+from .products import accumulate, end_product, start_product
+from .tiles import FULL_GRID, Product, Tile, ceil_div, programs_per_split, split_length
+
+DIVISORS = ("negated_h", "factor_h", "shift_h", "negated_w", "factor_w", "shift_w")
 
 
 @triton.jit
@@ -49,7 +52,7 @@ def sum_bias_split(
     tl.store(partials + split * CHANNELS + channel, tl.sum(sums, axis=0), mask=wanted)
 
 
-@triton.jit(do_not_specialize=(*SIZES, "length"))
+@triton.jit(do_not_specialize=(*SIZES, "length", *DIVISORS))
 def conv_weight_grad_kernel(
     x: tl.tensor,
     dy: tl.tensor,
@@ -62,6 +65,12 @@ def conv_weight_grad_kernel(
     out_h: tl.tensor,
     out_w: tl.tensor,
     length: tl.tensor,
+    negated_h: tl.tensor,
+    factor_h: tl.tensor,
+    shift_h: tl.tensor,
+    negated_w: tl.tensor,
+    factor_w: tl.tensor,
+    shift_w: tl.tensor,
     G: tl.constexpr,
     T: tl.constexpr,
     PLANAR: tl.constexpr,
@@ -73,7 +82,7 @@ def conv_weight_grad_kernel(
     FILTER_TILES: tl.constexpr = (LENGTH + T.rows - 1) // T.rows
     # The bias has programs of its own, which keeps its sums out of the tensor cores' loop.
     JOBS: tl.constexpr = FILTER_TILES + (0 if bias_partials is None else 1)
-    in_h, out_h = widen(in_h, WIDE), widen(out_h, WIDE)
+    in_h, in_w, out_h = widen(in_h, WIDE), widen(in_w, WIDE), widen(out_h, WIDE)
     strip, group, first = locate_tile(G.out_channels, G.groups, T.columns, WIDE)
     split, job = strip // JOBS, strip % JOBS
     column = first + tl.arange(0, T.columns)
@@ -82,18 +91,22 @@ def conv_weight_grad_kernel(
     rows = batch * pixels
 
     if job < FILTER_TILES:
-        acc = zero_tile(T.rows, T.columns)
-        for step in range(tl.cdiv(tl.minimum(length, rows - split * length), T.depth)):
-            row = split * length + step * T.depth + tl.arange(0, T.depth)
+        acc, _, down = start_product(T.rows, T.columns, T.depth, 1)
+        lanes = tl.arange(0, T.rows)[None, :]
+        wanted = (column < WIDTH)[None, :] | (WIDTH % T.columns == 0)
+        grads = dy + (split * length + down) * G.out_channels + channel[None, :]
+        end = tl.minimum(split * length + length, rows)
+        for start in range(split * length, end, T.depth):
+            live = start + down < end
+            line, z = divided(start + down, negated_w, factor_w, shift_w)
+            sample, y = divided(line, negated_h, factor_h, shift_h)
             patches = load_patches(
-                x, row, job, group, batch, in_h, in_w, out_h, out_w, G, T.rows, PLANAR
+                x, sample, y, z, live, job, lanes, group, in_h, in_w, G, T.rows, PLANAR
             )
-            inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
-            offsets = row[:, None] * G.out_channels + channel[None, :]
-            grads = tl.load(dy + offsets, mask=inside, other=0.0)
-            if TF32:
-                grads = round_to_tf32(grads)
-            acc = accumulate(tl.trans(patches), grads, acc, TF32)
+            deltas = tl.load(grads, mask=live & wanted, other=0.0)
+            acc = accumulate(tl.trans(patches), deltas, acc, TF32)
+            grads += T.depth * G.out_channels
+        acc = end_product(acc, 2 if TF32 else 0)
         position = job * T.rows + tl.arange(0, T.rows)[:, None]
         filters = weight_partials + (split * G.out_channels + channel[None, :]) * LENGTH
         tl.store(filters + position, acc, mask=(position < LENGTH) & (column < WIDTH)[None, :])
@@ -153,20 +166,20 @@ def conv_weight_grad(
 ) -> PartialGrads:
     x, dy = readable(x), channels_last(dy)
     product = weight_grad_product(dy, geometry)
-    length = split_length(product, tile)
+    length = split_length(product, tile, with_bias)
     splits = ceil_div(product.depth, length)
     shape = (splits, geometry.out_channels, *geometry.kernel, geometry.group_inputs)
     weight = blank(x, shape, torch.float32).movedim(4, 2)
     bias = blank(x, (splits, geometry.out_channels), torch.float32) if with_bias else None
-    jobs = ceil_div(product.rows, tile.rows) + with_bias
+    wide = needs_wide_offsets(x, dy, weight)
     launch(
         conv_weight_grad_kernel,
-        splits * jobs * geometry.groups * ceil_div(product.columns, tile.columns),
+        splits * programs_per_split(product, tile, with_bias),
         *(x, dy, sample_scale if with_bias else None, weight, bias),
-        *(x.shape[0], *image_size(x), *image_size(dy), length, geometry, tile),
-        *(not is_channels_last(x), product.arithmetic == "tf32", needs_wide_offsets(x, dy, weight)),
-        warps=tile.warps,
-        stages=tile.stages,
+        *(x.shape[0], *image_size(x), *image_size(dy), length),
+        *(*divisor(dy.shape[2]), *divisor(dy.shape[3]), geometry, tile),
+        *(not is_channels_last(x), product.arithmetic == "tf32", wide),
+        **tile_options(tile, geometry, wide, x.device),
     )
     return PartialGrads(weight, bias)
 

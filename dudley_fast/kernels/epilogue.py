@@ -2,9 +2,10 @@
 
     y = where(mask, 1, slope) * (conv + sample_scale * bias)
 
-The mask is one kept earlier, or the sign of the sum. Masks are uint8 and channels-last, with eight
-channels to a byte where a group's channels allow. The same code also runs as a kernel of its own:
-after cuDNN's convs, and for a gradient that enters a stack.
+The mask is one kept earlier, or the sign of the sum. A slope of 0 selects as torch's ReLU does,
+where a product could give NaN. Masks are uint8 and channels-last, with eight channels to a byte
+where a group's channels allow. The same code also runs as a kernel of its own: after cuDNN's convs,
+and for a gradient that enters a stack.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from ..specs import Epilogue, Result
 from .indexing import element_offsets, widen
 from .launch import blank, launch, needs_wide_offsets
 from .tiles import ceil_div
+
+# Columns finished at a time. More would not fit beside the rest of a tile in 128 registers.
+STRIP = tl.constexpr(32)
 
 
 class Operands(NamedTuple):
@@ -42,6 +46,7 @@ class Style(NamedTuple):
     tf32: bool
     wide: bool
     mask_per_byte: int
+    selects: bool
 
 
 @triton.jit
@@ -103,6 +108,42 @@ def finish_tile(
 ) -> None:
     """Finish and store `acc`: the group's channels from `first`, at a column of pixels."""
     WIDTH: tl.constexpr = CHANNELS // GROUPS
+    ACROSS: tl.constexpr = GROUPS * ((WIDTH + acc.shape[1] - 1) // acc.shape[1])
+    strips = in_strips(acc, STRIP if E.partner is None else STRIP // 2)
+    for k in tl.static_range(len(strips)):
+        start = first + k * strips[0].shape[1]
+        finish_strip(
+            strips[k], E, sample, pixel, live, pixels, group, start, CHANNELS, WIDTH, ACROSS, S
+        )
+
+
+@triton.jit
+def in_strips(tile: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """Its columns, a few at a time. The tensor cores' layout splits so without moving a value."""
+    if tile.shape[1] > COLUMNS:
+        halves = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        strips = in_strips(left, COLUMNS) + in_strips(right, COLUMNS)
+    else:
+        strips = (tile,)
+    return strips
+
+
+@triton.jit
+def finish_strip(
+    acc: tl.tensor,
+    E: tl.tensor,
+    sample: tl.tensor,
+    pixel: tl.tensor,
+    live: tl.tensor,
+    pixels: tl.tensor,
+    group: tl.tensor,
+    first: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ACROSS: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
     COLUMNS: tl.constexpr = acc.shape[1]
     column = first + tl.arange(0, COLUMNS)
     channel = group * WIDTH + column
@@ -117,29 +158,34 @@ def finish_tile(
     if E.slope is not None:
         if E.mask is not None:
             on = load_mask(E.mask, row_start, live, first, WIDTH, COLUMNS, S.mask_per_byte)
+        elif S.selects:
+            on = ~(acc <= 0)
         else:
             on = acc > 0
         if E.new_mask is not None:
             store_mask(E.new_mask, on, row_start, live, first, WIDTH)
-        acc = tl.where(on, acc, acc * E.slope)
-
-    values = acc.to(E.out.dtype.element_ty)
-    offsets = element_offsets(sample, pixel, channel[None, :], pixels, CHANNELS, S.planar_out)
-    tl.store(E.out + offsets, values, mask=inside)
+        acc = tl.where(on, acc, 0.0 if S.selects else acc * E.slope)
 
     if E.moments is not None:
-        stored = tl.where(inside, values.to(tl.float32), 0.0)
+        acc = tl.where(live, acc, 0.0)
+    values = acc.to(E.out.dtype.element_ty)
+    start = element_offsets(sample, pixel, 0, pixels, CHANNELS, S.planar_out)
+    out = E.out + start + channel[None, :] * (pixels if S.planar_out else 1)
+    tl.store(out, values, mask=inside)
+
+    if E.moments is not None:
+        stored = values.to(tl.float32)
         total = tl.sum(stored, axis=0)
         if E.partner is not None:
             partner = tl.load(E.partner + row_start + column[None, :], mask=inside, other=0.0)
             products = tl.sum(stored * partner.to(tl.float32), axis=0).to(tl.float64)
         else:
             # Squares about the tile's mean, so that a large mean does not drown the variance.
-            count = tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
-            spread = tl.where(inside, stored - (total / count)[None, :], 0.0)
-            products = total.to(tl.float64) * total.to(tl.float64) / count.to(tl.float64)
+            counted = live.to(tl.float32)
+            share = 1.0 / tl.maximum(tl.sum(counted), 1.0).to(tl.float64)
+            spread = stored - counted * (total * share.to(tl.float32))[None, :]
+            products = total.to(tl.float64) * total.to(tl.float64) * share
             products += tl.sum(spread * spread, axis=0).to(tl.float64)
-        ACROSS: tl.constexpr = GROUPS * ((WIDTH + COLUMNS - 1) // COLUMNS)
         part = widen(tl.program_id(0), S.wide) // ACROSS
         sums = E.moments + part * CHANNELS + channel
         tl.store(sums, total.to(tl.float64), mask=column < WIDTH)
@@ -216,6 +262,7 @@ def style_of(operands: Operands, source: Tensor, *others: Tensor, tf32: bool = F
         tf32=tf32,
         wide=needs_wide_offsets(out, source, *others),
         mask_per_byte=0 if mask is None else out.numel() // mask.numel(),
+        selects=operands.slope == 0,
     )
 
 

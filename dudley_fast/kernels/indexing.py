@@ -1,4 +1,6 @@
-"""Device functions that the kernels share."""
+"""Device functions that the kernels share: index arithmetic, kept cheap for the main loops."""
+
+from functools import lru_cache
 
 import triton
 import triton.language as tl
@@ -15,26 +17,52 @@ def widen(index: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def zero_tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Triton 3.6 cannot make a shape from a constant tuple's fields, but can from arguments."""
-    return tl.zeros((ROWS, COLUMNS), tl.float32)
-
-
-@triton.jit
-def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores drop the low 13 bits, which would shrink every layer's output a little."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, x)  # the carry can turn a NaN into a zero
-
-
-@triton.jit
-def accumulate(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """acc + a @ b. For TF32, `b` is already rounded."""
-    if TF32:
-        acc = tl.dot(round_to_tf32(a), b, acc, input_precision="tf32")
+def unsigned(index: tl.tensor) -> tl.tensor:
+    if index.dtype == tl.int64:
+        index = index.to(tl.uint64, bitcast=True)
     else:
-        acc = tl.dot(a, b, acc, input_precision="ieee")
-    return acc
+        index = index.to(tl.uint32, bitcast=True)
+    return index
+
+
+@triton.jit
+def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """0 <= index < size, in one comparison."""
+    return unsigned(index) < unsigned(size.to(index.dtype))
+
+
+@triton.jit
+def split_index(index: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """divmod of a position in a filter. Unsigned, which spares the corrections for a sign."""
+    position = tl.cast(index, tl.uint32)
+    return (position // SIZE).to(tl.int32), (position % SIZE).to(tl.int32)
+
+
+@lru_cache(maxsize=4096)
+def divisor(size: int) -> tuple[int | None, int | None, int | None]:
+    """The arguments with which `divided` divides by `size`. The factor's bits fill an int32."""
+    if size == 1:
+        return None, None, None
+    shift = (size - 1).bit_length() - 1
+    return -size, -(-(2 ** (32 + shift)) // size) - 2**32, shift
+
+
+@triton.jit
+def divided(
+    index: tl.tensor, negated: tl.tensor, factor: tl.tensor, shift: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """divmod by a run-time size, in three instructions where a division takes some twenty."""
+    if negated is None:
+        quotient, remainder = index, tl.zeros_like(index)
+    else:
+        if index.dtype == tl.int64:
+            quotient = index // -negated
+        else:
+            quotient = (tl.umulhi(unsigned(index), unsigned(factor)) >> unsigned(shift)).to(
+                tl.int32
+            )
+        remainder = index + quotient * negated
+    return quotient, remainder
 
 
 @triton.jit
@@ -59,42 +87,46 @@ def taps_and_channels(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Split a block of the (tap, channel) axis. The tap is a scalar where it can be."""
     if WIDTH % BLOCK == 0:
-        tap = block // (WIDTH // BLOCK)
+        tap, part = split_index(block, WIDTH // BLOCK)
         # Multiplying last shows the compiler the alignment that 16-byte loads need.
-        channel = block % (WIDTH // BLOCK) * BLOCK + lanes
+        channel = part * BLOCK + lanes
     else:
-        position = block * BLOCK + lanes
-        tap = position // WIDTH
-        channel = position % WIDTH
+        tap, channel = split_index(block * BLOCK + lanes, WIDTH)
     return tap, channel
 
 
 @triton.jit
 def load_patches(
     x: tl.tensor,
-    row: tl.tensor,
+    sample: tl.tensor,
+    out_y: tl.tensor,
+    out_z: tl.tensor,
+    live: tl.tensor,
     block: tl.tensor,
+    lanes: tl.tensor,
     group: tl.tensor,
-    batch: tl.tensor,
     in_h: tl.tensor,
     in_w: tl.tensor,
-    out_h: tl.tensor,
-    out_w: tl.tensor,
     G: tl.constexpr,
     BLOCK: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of the im2col matrix: output pixels `row` by one block of filter positions."""
+    """A tile of the im2col matrix: a column of output pixels by one block of filter positions.
+
+    The pixels' share of an address is kept apart from the taps', because a loop changes only one.
+    """
     WIDTH: tl.constexpr = G.in_channels // G.groups
-    line = row // out_w
-    sample = (line // out_h)[:, None]
-    tap, channel = taps_and_channels(block, tl.arange(0, BLOCK)[None, :], WIDTH, BLOCK)
-    y = (line % out_h * G.stride_h - G.pad_h)[:, None] + tap // G.kernel_w * G.dilation_h
-    z = (row % out_w * G.stride_w - G.pad_w)[:, None] + tap % G.kernel_w * G.dilation_w
-    inside = (sample < batch) & (y >= 0) & (y < in_h) & (z >= 0) & (z < in_w)
+    tap, channel = taps_and_channels(block, lanes, WIDTH, BLOCK)
+    tap_h, tap_w = split_index(tap, G.kernel_w)
+    down, across = tap_h * G.dilation_h - G.pad_h, tap_w * G.dilation_w - G.pad_w
+    y, z = out_y * G.stride_h, out_z * G.stride_w
+    if G.pad_h > 0:
+        live &= within(y + down, in_h)
+    if G.pad_w > 0:
+        live &= within(z + across, in_w)
     if G.kernel_h * G.kernel_w * WIDTH % BLOCK != 0:
-        inside &= tap < G.kernel_h * G.kernel_w
-    offsets = element_offsets(
-        sample, y * in_w + z, group * WIDTH + channel, in_h * in_w, G.in_channels, PLANAR
-    )
-    return tl.load(x + offsets, mask=inside, other=0.0)
+        live &= tap < G.kernel_h * G.kernel_w
+    pixels = in_h * in_w
+    corner = element_offsets(sample, y * in_w + z, group * WIDTH, pixels, G.in_channels, PLANAR)
+    onward = element_offsets(0, down * in_w + across, channel, pixels, G.in_channels, PLANAR)
+    return tl.load(x + corner + onward, mask=live, other=0.0)

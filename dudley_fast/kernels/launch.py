@@ -1,6 +1,9 @@
 """What all launchers share: output buffers, index width and precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from ..geometry import Geometry
 from ..layout import channels_last, is_channels_last
-from .tiles import Arithmetic
+from .tiles import Arithmetic, Tile
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -20,12 +23,45 @@ WIDE_FROM = 2**31 - 2**24
 NARROW_CHANNELS = 4
 
 
-def launch(kernel: Any, programs: int, *args: Any, warps: int = 4, stages: int = 1) -> None:
+# While this is set, launches go to it in place of the GPU.
+diverted: ContextVar[Callable[..., None] | None] = ContextVar("diverted", default=None)
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    *args: Any,
+    warps: int = 4,
+    stages: int = 1,
+    registers: int | None = None,
+) -> None:
     """Launch on the first argument's device, and on that device's current stream."""
-    # Left alone, ptxas spills for an occupancy that a pipeline's shared memory rules out anyway.
-    registers = 255 if stages > 1 else None
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    if receiver := diverted.get():
+        return receiver(kernel, args, options)
     with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, num_warps=warps, num_stages=stages, maxnreg=registers)
+        kernel[(programs,)](*args, **options)
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] == 9
+    # Meta tensors compile for the target of Triton's driver, where there is one.
+    with suppress(RuntimeError):
+        return bool(triton.runtime.driver.active.get_current_target().arch == 90)
+    return True
+
+
+def tile_options(
+    tile: Tile, geometry: Geometry, wide: bool, device: torch.device
+) -> dict[str, int]:
+    """`launch`'s options for a conv."""
+    # 128 registers put two blocks on a multiprocessor, and are enough for Hopper's 16-byte copies.
+    # Otherwise ptxas must have all, or it spills for an occupancy that shared memory rules out.
+    aligned = geometry.group_inputs % 16 == geometry.group_outputs % 16 == 0
+    paired = tile.rows == tile.columns == 128 and aligned and not wide and is_hopper(device)
+    return {"warps": tile.warps, "stages": tile.stages, "registers": 128 if paired else 255}
 
 
 def blank(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from ..specs import Filters, Layer, LayerGrads, PartialGrads
-from .indexing import round_to_tf32
 from .launch import launch
+from .products import round_to_tf32
 
 # The smallest normal float32. A filter whose squares sum to less is a zero filter.
 TINY = tl.constexpr(1.1754943508222875e-38)
