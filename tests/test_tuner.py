@@ -9,13 +9,28 @@ import torch
 import dudley_fast as df
 from dudley_fast.autograd import head, stack, upsampling
 from dudley_fast.backends import tuned
+from dudley_fast.backends.agreement import Terms, agrees
 from dudley_fast.backends.triton import TritonBackend
 from dudley_fast.backends.tuner import BASELINE, Contest, Tuner, WinnerStore
 from dudley_fast.kernels import tiles, weight_norm
-from dudley_fast.specs import Result
+from dudley_fast.specs import PartialGrads, Result
 
 from .support import cases, plain
 from .test_kernel_steps import check_iteration
+
+
+class NoCompiler:
+    """`needed` says whether kernels would have to be compiled."""
+
+    def __init__(self, needed=False):
+        self.needed, self.events = needed, []
+
+    def start(self, works):
+        self.events.append(len(list(works)))
+        return self.needed
+
+    def finish(self):
+        self.events.append("finish")
 
 
 class Race:
@@ -23,9 +38,12 @@ class Race:
 
     def __init__(self, folder, setting="H100", **candidates):
         self.outcomes = {BASELINE: (1, 5.0)} | candidates
-        self.calls, self.capturing = Counter(), False
+        self.calls, self.capturing, self.compiler = Counter(), False, NoCompiler()
         self.tuner = Tuner(
-            WinnerStore(folder, setting), lambda work: work()[1], lambda: self.capturing
+            WinnerStore(folder, setting),
+            self.compiler,
+            lambda work: work()[1],
+            lambda: self.capturing,
         )
 
     def run(self, name):
@@ -61,6 +79,16 @@ def test_a_wrong_or_broken_candidate_is_reported_once_and_dropped(outcome, fault
     with pytest.warns(UserWarning, match=f"dropped bad.*{fault}") as reports:
         assert [race.choose("small"), race.choose("large")] == ["good", "good"]
     assert len(reports) == race.calls["bad"] == 1
+
+
+def test_a_whole_steps_compiles_start_before_any_is_waited_for(tmp_path):
+    race, put_off = Race(tmp_path, a=(1, 1.0), b=(1, 2.0)), Tuner.contests_put_off
+    race.compiler.needed = True
+    assert [race.choose("first"), race.choose("second")] == [BASELINE] * 2
+    assert (race.compiler.events, race.calls) == ([2, 2], {})
+    assert [race.choose("first"), race.choose("second")] == ["a"] * 2
+    assert race.compiler.events == [2, 2, "finish", "finish"]
+    assert Tuner.contests_put_off == put_off + 2
 
 
 def test_the_winner_is_stored_by_gpu_and_versions(tmp_path):
@@ -140,7 +168,7 @@ def test_agreement_notices_one_wrong_element_a_nan_and_a_wrong_mask():
     expected = Result(values, mask)
 
     def verdict(outcome, expected=expected):
-        return tuned.agrees(outcome, expected, tolerance=2**-6)
+        return agrees(outcome, expected, Terms(values, values, 1), tolerance=2**-6)
 
     assert verdict(Result(values.bfloat16().float(), mask))
     for wrong in (values[-1] + 0.5, torch.nan):
@@ -150,13 +178,25 @@ def test_agreement_notices_one_wrong_element_a_nan_and_a_wrong_mask():
     assert verdict(expected, Result(values * torch.inf)) is None
 
 
+def test_a_sum_that_cancels_is_held_to_the_size_of_its_terms():
+    x, dy, weight = torch.randn(64, 100), torch.ones(64), torch.randn(1, 100)
+
+    def verdict(bias):
+        outcome, expected = (PartialGrads(weight, torch.tensor([[b]])) for b in (bias, 1e-9))
+        return agrees(outcome, expected, Terms(x, dy, 64), tolerance=2**-13)
+
+    assert verdict(-3e-7)
+    assert verdict(1.0) is False  # one term too many
+
+
 @pytest.fixture
 def tuned_backend(device, tmp_path, monkeypatch):
     """Installs "auto" with a timer under which either cuDNN or the last tile always wins."""
 
     def install(cudnn_wins):
         clock = iter(range(10_000) if cudnn_wins else range(0, -10_000, -1))
-        tuner = Tuner(WinnerStore(tmp_path, "test"), lambda work: next(clock), lambda: False)
+        store = WinnerStore(tmp_path, "test")
+        tuner = Tuner(store, NoCompiler(), lambda work: next(clock), lambda: False)
         backend = tuned.TunedBackend(weight_norm, tuner)
         for module in (head, stack, upsampling):
             monkeypatch.setattr(module, "backend_for", lambda x: backend)
@@ -182,6 +222,16 @@ def test_right_tiles_are_not_dropped_in_low_precision(name, tuned_backend, devic
     layer = df.WNConv2d(8, 48, 3, 2, 1, groups=2, negative_slope=0.2).to(device, dtype)
     layer(torch.randn(2, 8, 5, 5).to(device, dtype).requires_grad_()).square().sum().backward()
     assert len(tuner.winners) == 3
+    assert BASELINE not in tuner.winners.values()
+
+
+@pytest.mark.filterwarnings("error:dudley_fast dropped")
+def test_right_tiles_are_not_dropped_where_the_last_bias_has_no_gradient(tuned_backend, device):
+    tuner, critic = tuned_backend(cudnn_wins=False), cases.tiny_critic().to(device)
+    real, fake = torch.randn(2, 7, 3, 8, 8, device=device)
+    df.DudleyLoss(bound=None).critic(critic, real, fake).loss.backward()
+    assert critic[-1].bias.grad.abs() < 1e-6
+    assert tuner.winners
     assert BASELINE not in tuner.winners.values()
 
 

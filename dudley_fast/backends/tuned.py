@@ -2,36 +2,52 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import triton
-import triton.testing
 from torch import Tensor
 
 from .. import kernels
 from ..caches import cache_folder
 from ..geometry import Geometry, Size
+from ..kernels.compiling import Compiler
 from ..kernels.conv_forward import forward_product
 from ..kernels.conv_weight_grad import bias_grad, weight_grad_product
 from ..kernels.epilogue import apply_epilogue
-from ..kernels.tiles import TILES, Product, Tile, suitable_tiles
+from ..kernels.launch import is_hopper
+from ..kernels.tiles import ALL_TILES, Product, Tile, conv_candidates, weight_grad_candidates
 from ..layout import channels_last, is_channels_last, laid_out
 from ..specs import Epilogue, Filters, PartialGrads, Result
 from . import torch_convs
+from .agreement import TOLERANCES, Outcome, Terms, agrees
 from .triton import TritonBackend, WeightNormKernels, input_grad_work
 from .tuner import BASELINE, Contest, Tuner, WinnerStore
 
-Outcome = TypeVar("Outcome", Result, PartialGrads)
-
-TILES_BY_NAME = {str(tile): tile for tiles in TILES.values() for tile in tiles}
-
-# The largest difference allowed from cuDNN, relative to its largest value: a few roundings.
-TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-8, "tf32": 2**-8, "ieee": 2**-13}
+TILES_BY_NAME = {str(tile): tile for tiles in ALL_TILES.values() for tile in tiles}
+TIMED_CALLS, TIMED_ROUNDS = 4, 3
+HEAD_START_CYCLES = 2_000_000  # about a millisecond
 
 
+def gpu_seconds(work: Callable[[], object]) -> float:
+    """The GPU's time for `work`, back to back. As in a step, small operands stay in L2."""
+    work()
+    rounds = []
+    for _ in range(TIMED_ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU never waits for the host
+        start.record()
+        for _ in range(TIMED_CALLS):
+            work()
+        end.record()
+        end.synchronize()
+        rounds.append(start.elapsed_time(end))
+    return float(min(rounds)) / TIMED_CALLS / 1e3
+
+
+@cache
 def gpu_tuner(device: torch.device) -> Tuner:
     sources = b"".join(
         path.read_bytes() for path in sorted(Path(kernels.__file__).parent.glob("*.py"))
@@ -44,34 +60,13 @@ def gpu_tuner(device: torch.device) -> Tuner:
 
     def seconds(work: Callable[[], object]) -> float:
         with torch.cuda.device(device):
-            return float(triton.testing.do_bench(work, warmup=1, rep=5, return_mode="median")) / 1e3
+            return gpu_seconds(work)
 
     def is_capturing() -> bool:
         with torch.cuda.device(device):
             return bool(torch.cuda.is_current_stream_capturing())
 
-    return Tuner(WinnerStore(cache_folder(), setting), seconds, is_capturing)
-
-
-def totals(outcome: Result | PartialGrads) -> list[Tensor]:
-    """What all candidates must agree on, however they split their sums."""
-    if isinstance(outcome, PartialGrads):
-        return [parts.sum(0, dtype=torch.float32) for parts in outcome[:2] if parts is not None]
-    return [outcome.values] + ([] if outcome.moments is None else [outcome.moments.sum(1)])
-
-
-def agrees(outcome: Outcome, expected: Outcome, tolerance: float) -> bool | None:
-    truths = totals(expected)
-    peaks = [truth.abs().max().item() for truth in truths]
-    if not all(peak < torch.inf for peak in peaks) or peaks[0] == 0:
-        return None  # an overflowed or all-zero result would let a wrong kernel through
-    for value, truth, peak in zip(totals(outcome), truths, peaks, strict=True):
-        if not (value - truth).abs().max().item() <= tolerance * peak:
-            return False
-    if isinstance(outcome, Result) and outcome.mask is not None and expected.mask is not None:
-        # Values within a rounding of zero may fall on either side.
-        return (outcome.mask != expected.mask).sum().item() <= 1 + outcome.mask.numel() // 16
-    return True
+    return Tuner(WinnerStore(cache_folder(), setting), Compiler(), seconds, is_capturing)
 
 
 def sum_splits(outcome: Result | PartialGrads) -> object:
@@ -100,23 +95,27 @@ class TunedBackend(TritonBackend):
     def fastest(
         self,
         family: tuple[Hashable, ...],
-        source: Tensor,
+        terms: Terms,
         product: Product,
+        tiles_for: Callable[[Product, bool], list[Tile]],
         on_cudnn: Callable[[], Outcome],
         on_tile: Callable[[Tile], Outcome],
         forced: Tile | None,
     ) -> Outcome:
         if forced:
             return on_tile(forced)
+        source = terms.left
         family = (*family, source.dtype, product.arithmetic, is_channels_last(source))
         # Sizes within a factor of two share a winner, so that batches of all sizes tune little.
         scale = product.rows.bit_length(), product.depth.bit_length()
 
         def contest() -> Contest:
             candidates: dict[str, Callable[[], Any]] = {BASELINE: on_cudnn}
-            candidates |= {str(tile): partial(on_tile, tile) for tile in suitable_tiles(product)}
+            for tile in tiles_for(product, is_hopper(source.device)):
+                candidates[str(tile)] = partial(on_tile, tile)
             tolerance = TOLERANCES.get(source.dtype) or TOLERANCES[product.arithmetic]
-            return Contest(candidates, partial(agrees, tolerance=tolerance), sum_splits, family)
+            check = partial(agrees, terms=terms, tolerance=tolerance)
+            return Contest(candidates, check, sum_splits, family)
 
         winner = self.tuner.choose((family, scale, torch.backends.cudnn.benchmark), contest)
         return on_cudnn() if winner == BASELINE else on_tile(TILES_BY_NAME[winner])
@@ -135,7 +134,9 @@ class TunedBackend(TritonBackend):
 
         on_tile = partial(super().conv, x, filters, geometry, epilogue)
         family = "forward", geometry, signature(epilogue)
-        return self.fastest(family, x, forward_product(x, geometry), on_cudnn, on_tile, tile)
+        product = forward_product(x, geometry)
+        terms = Terms(x, filters.weight, product.depth, epilogue.partner)
+        return self.fastest(family, terms, product, conv_candidates, on_cudnn, on_tile, tile)
 
     def input_grad(
         self,
@@ -153,7 +154,8 @@ class TunedBackend(TritonBackend):
         on_tile = partial(super().input_grad, dy, filters, geometry, size, epilogue)
         as_run, _, product = input_grad_work(dy, geometry, size, epilogue)
         family = "input gradient", as_run, signature(epilogue)
-        return self.fastest(family, dy, product, on_cudnn, on_tile, tile)
+        terms = Terms(dy, filters.weight, product.depth, epilogue.partner)
+        return self.fastest(family, terms, product, conv_candidates, on_cudnn, on_tile, tile)
 
     def weight_grad(
         self,
@@ -170,4 +172,6 @@ class TunedBackend(TritonBackend):
 
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale)
         family = "weight gradient", geometry, with_bias, sample_scale is not None
-        return self.fastest(family, x, weight_grad_product(dy, geometry), on_cudnn, on_tile, tile)
+        product = weight_grad_product(dy, geometry)
+        terms = Terms(x, dy, product.depth, sample_scale)
+        return self.fastest(family, terms, product, weight_grad_candidates, on_cudnn, on_tile, tile)

@@ -4,10 +4,10 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -45,14 +45,32 @@ class WinnerStore:
             os.replace(draft.name, self.path(key))
 
 
+class Compiler(Protocol):
+    def start(self, works: Iterable[Callable[[], object]]) -> bool:
+        """Begin to compile what `works` launch. False if they can run at once."""
+
+    def finish(self) -> None:
+        """Wait for all that has been started."""
+
+
 class Tuner:
+    """A contest is held when it is met for the second time.
+
+    The first meeting only starts its compiles, so that those of a whole step run side by side.
+    """
+
+    contests_put_off = 0  # by all tuners. While it grows, a step has not settled on its kernels
+
     def __init__(
         self,
         store: WinnerStore,
+        compiler: Compiler,
         timer: Callable[[Callable[[], object]], float],
         is_capturing: Callable[[], bool],
     ) -> None:
-        self.store, self.timer, self.is_capturing = store, timer, is_capturing
+        self.store, self.compiler = store, compiler
+        self.timer, self.is_capturing = timer, is_capturing
+        self.met: set[Hashable] = set()
         self.winners: dict[Hashable, str] = {}
         self.dropped: set[tuple[Hashable, str]] = set()
 
@@ -72,6 +90,13 @@ class Tuner:
         if stored in contest.candidates and (contest.family, stored) not in self.dropped:
             return stored
         try:
+            if key not in self.met:
+                self.met.add(key)
+                tiles = (work for name, work in contest.candidates.items() if name != BASELINE)
+                if self.compiler.start(tiles):
+                    Tuner.contests_put_off += 1
+                    return None
+            self.compiler.finish()  # also so that no thread disturbs the timing
             seconds = self.measure(contest)
         except torch.OutOfMemoryError:
             return BASELINE  # for this process only: the next may have room to tune
