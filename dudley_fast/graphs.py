@@ -1,18 +1,70 @@
 """Replays a training step as a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from . import checks
+from .backends.tuner import Tuner
 
 Returned = TypeVar("Returned")
 
 # Each graph holds a step's memory, so inputs of yet other shapes run without one.
 MAX_GRAPHS = 8
+
+
+def kept_histories() -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The tensors with an autograd graph that any module holds as plain attributes."""
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        for name, value in list(vars(module).items()):
+            if issubclass(type(value), Tensor) and value.grad_fn is not None:
+                yield module, name, value
+
+
+class DerivedWeights:
+    """The attributes that a step recomputes, as the old weight norm's hook does `.weight`.
+
+    Each keeps its parameters' gradient accumulators alive until the next is made, and so for ever
+    on the stream of the first call. On any other than the capture's, they abort the capture.
+    """
+
+    def __init__(self) -> None:
+        self.places: list[tuple[weakref.ref[nn.Module], str]] | None = None
+
+    @contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Around a step, so that no accumulator passes in or out. The first step shows where."""
+        if self.places is None:
+            old = weakref.WeakValueDictionary({id(t): t for _, _, t in kept_histories()})
+            yield
+            self.places = [
+                (weakref.ref(module), name)
+                for module, name, value in kept_histories()
+                if id(value) not in old
+            ]
+        else:
+            self.detach()
+            yield
+        self.detach()
+
+    def detach(self) -> None:
+        for module, name in self.places or ():
+            attributes = getattr(module(), "__dict__", {})
+            if isinstance(attributes.get(name), Tensor):
+                attributes[name] = attributes[name].detach()
+
+
+def detached_step(step: Callable[..., Returned], inputs: Sequence[Tensor]) -> Returned:
+    # Fresh aliases, so that a step which calls `requires_grad_()` leaves the buffers alone.
+    outputs = step(*(tensor.detach() for tensor in inputs))
+    detached: Returned = tree_map_only(Tensor, Tensor.detach, outputs)
+    return detached
 
 
 class Recording:
@@ -22,6 +74,7 @@ class Recording:
         self.step, self.calls_to_warm = step, warmup
         self.stream = torch.cuda.Stream(inputs[0].device)
         self.inputs = [torch.empty_like(tensor) for tensor in inputs]
+        self.derived_weights = DerivedWeights()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.outputs: Any = None
 
@@ -29,25 +82,31 @@ class Recording:
         for static, tensor in zip(self.inputs, inputs, strict=True):
             static.copy_(tensor)
         if self.calls_to_warm:
-            self.calls_to_warm -= 1
             return self.warm_up()
         if self.graph is None:
-            graph = torch.cuda.CUDAGraph()
-            # Thread-local, so that a DataLoader's pinning thread may go on.
-            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-                self.outputs = self.step(*self.inputs)
-            self.graph = graph
+            self.graph = self.capture()
         self.graph.replay()  # capturing ran nothing
         return self.outputs
 
     def warm_up(self) -> Any:
         # On the capture's stream, because autograd ties a parameter's gradient to its first stream.
-        current = torch.cuda.current_stream()
+        current, put_off = torch.cuda.current_stream(), Tuner.contests_put_off
         self.stream.wait_stream(current)
-        with torch.cuda.stream(self.stream):
-            outputs = self.step(*self.inputs)
+        with self.derived_weights.cut_off(), torch.cuda.stream(self.stream):
+            outputs = detached_step(self.step, self.inputs)
         current.wait_stream(self.stream)
+        # Kernels that this call began to compile are chosen in the next, which cannot be a capture.
+        self.calls_to_warm = max(self.calls_to_warm - 1, int(Tuner.contests_put_off > put_off))
         return outputs
+
+    def capture(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with self.derived_weights.cut_off():
+            gc.collect()  # a dead graph that is freed during a capture would abort it
+            # Thread-local, so that a DataLoader's pinning thread may go on.
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                self.outputs = detached_step(self.step, self.inputs)
+        return graph
 
 
 def can_capture(inputs: Sequence[Tensor]) -> bool:
@@ -82,15 +141,9 @@ class graphed(Generic[Returned]):
         )
         known = key in self.recordings
         if not can_capture(inputs) or (not known and len(self.recordings) == MAX_GRAPHS):
-            return self.detached_step(*inputs)
+            return detached_step(self.step, inputs)
         with torch.cuda.device_of(inputs[0]):
             if not known:
-                self.recordings[key] = Recording(self.detached_step, inputs, self.warmup)
+                self.recordings[key] = Recording(self.step, inputs, self.warmup)
             outputs: Returned = self.recordings[key](inputs)
         return outputs
-
-    def detached_step(self, *inputs: Tensor) -> Returned:
-        # Fresh aliases, so that a step which calls `requires_grad_()` leaves the buffers alone.
-        outputs = self.step(*(tensor.detach() for tensor in inputs))
-        detached: Returned = tree_map_only(Tensor, Tensor.detach, outputs)
-        return detached
