@@ -28,14 +28,28 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     return float((a.mean(0) - b.mean(0)).square().sum() + spreads)
 
 
-@torch.no_grad()
 def dinov2_features(
     images: Tensor, model: str = DINOV2, device: torch.device | str = "cpu"
 ) -> Tensor:
     """The class token, on images enlarged to 224 a side. `model` is a hub name or a folder."""
+    return class_tokens(load_dinov2(model, device), images, device)
+
+
+def dinov2_distance(
+    real: Tensor, fake: Tensor, model: str = DINOV2, device: torch.device | str = "cpu"
+) -> float:
+    network = load_dinov2(model, device)
+    return frechet_distance(*(class_tokens(network, images, device) for images in (real, fake)))
+
+
+def load_dinov2(model: str, device: torch.device | str) -> Any:
     from transformers import Dinov2Model
 
-    network = Dinov2Model.from_pretrained(model).to(device).eval()
+    return Dinov2Model.from_pretrained(model).to(device).eval()
+
+
+@torch.no_grad()
+def class_tokens(network: Any, images: Tensor, device: torch.device | str) -> Tensor:
     mean, spread = torch.tensor([IMAGENET_MEAN, IMAGENET_SPREAD], device=device)[..., None, None]
     rows = []
     for batch in tqdm(images.split(16), "DINOv2 features", unit="batch", leave=False):
@@ -44,12 +58,6 @@ def dinov2_features(
         )
         rows.append(network((large - mean) / spread).pooler_output.cpu())
     return torch.cat(rows)
-
-
-def dinov2_distance(
-    real: Tensor, fake: Tensor, model: str = DINOV2, device: torch.device | str = "cpu"
-) -> float:
-    return frechet_distance(*(dinov2_features(images, model, device) for images in (real, fake)))
 
 
 class InColour(Dataset[Tensor]):
@@ -71,19 +79,22 @@ def inception_scores(
 
     if min(len(real), len(fake)) < 2:
         raise ValueError(f"each set needs two samples or more, not {len(real)} and {len(fake)}")
+    device = torch.device(device)
     try:
-        found = torch_fidelity.calculate_metrics(
-            input1=InColour(fake),
-            input2=InColour(real),
-            fid=True,
-            isc=True,
-            isc_splits=min(10, len(fake)),
-            feature_extractor_weights_path=weights,
-            cuda=torch.device(device).type == "cuda",
-            cache=False,
-            save_cpu_ram=True,
-            verbose=False,
-        )
+        # torch-fidelity takes no index, and works on the current GPU.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            found = torch_fidelity.calculate_metrics(
+                input1=InColour(fake),
+                input2=InColour(real),
+                fid=True,
+                isc=True,
+                isc_splits=min(10, len(fake)),
+                feature_extractor_weights_path=weights,
+                cuda=device.type == "cuda",
+                cache=False,
+                save_cpu_ram=True,
+                verbose=False,
+            )
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
         raise ValueError(f"Inception's weights or its run failed: {str(error)[:200]}") from error
     except OSError as error:
