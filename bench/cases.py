@@ -27,6 +27,8 @@ from .variants import (
 
 Arrange = Callable[[Any], Any]
 
+LARGE, TOY = {"size": 256, "width": 64}, {"size": 32, "width": 4, "batch": 2}
+
 # Layers of critics that people train: the layer's arguments, and its input's shape.
 LAYERS: dict[str, tuple[tuple[Any, ...], tuple[int, ...]]] = {
     "Dudley 64-128": ((64, 128, 4, 2, 1), (64, 64, 16, 16)),
@@ -48,13 +50,15 @@ def with_grads(value: Tensor, inputs: Sequence[Tensor], seed: Tensor | None = No
     return [value.detach(), *torch.autograd.grad(value, inputs, seed)]
 
 
-def layer(name: str, setting: Setting, batch: int | None = None) -> Case:
+def layer(name: str, setting: Setting) -> Case:
     """Forward and backward, on channels-last images, against cuDNN's or oneDNN's own conv."""
     arguments, shape = LAYERS[name]
     kind = df.WNConv2d if len(shape) == 4 else df.WNConv1d
     module = kind(*arguments, negative_slope=0.2).to(setting.device)
     dtype = torch.bfloat16 if setting.precision == "bf16" else torch.float32
-    x = torch.randn(batch or shape[0], *shape[1:], device=setting.device, dtype=dtype)
+    if setting.toy:
+        shape = 1, shape[1], *(min(side, 8) for side in shape[2:])
+    x = torch.randn(shape, device=setting.device, dtype=dtype)
     with torch.no_grad(), setting.autocast():
         seed = torch.randn_like(stock(module)(x))
 
@@ -124,12 +128,16 @@ def critic_step(
 
     name = f"critic step, {size} x {size}, {'with' if with_r1 else 'no'} R1"
     # Compiling takes a CPU most of a minute, and the step without R1 is only there for scale.
-    return line_up(name, batch, setting, ours, theirs, full=with_r1 or real.is_cuda)
+    return line_up(
+        name, batch, setting, ours, theirs, full=with_r1 or real.is_cuda, with_r1=with_r1
+    )
 
 
-def scaling(setting: Setting, batch: int = 64) -> Case:
+def scaling(setting: Setting, size: int = 64, width: int = 32, batch: int = 64) -> Case:
     """Our critic step with R1 on one thread, and at ten times the batch."""
-    small, large = (critic_step(setting, True, batch=n).variants for n in (batch, 10 * batch))
+    small, large = (
+        critic_step(setting, True, size, width, n).variants for n in (batch, 10 * batch)
+    )
 
     def on_one_thread() -> Work:
         work, threads = small[OURS](), torch.get_num_threads()
@@ -170,10 +178,13 @@ def chores(setting: Setting, folder: Path, batch: int = 64) -> Case:
     return Case("Beside an iteration at 32 x 32", batch, variants, 3, list(others), "scaling")
 
 
-def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:
+def iteration(setting: Setting, size: int = 64, width: int = 32, batch: int = 64) -> Case:
     """Both networks' steps with fused Adam, and the multiplier's update."""
     device, half = setting.device, setting.precision == "bf16"
-    networks = df.models.dudley_generator(size).to(device), df.models.dudley_critic(size).to(device)
+    networks = [
+        build(size, 3, width).to(device)
+        for build in (df.models.dudley_generator, df.models.dudley_critic)
+    ]
     images = torch.randint(256, (batch, 3, size, size), dtype=torch.uint8, device=device)
 
     def ours() -> Work:
@@ -218,4 +229,4 @@ def iteration(setting: Setting, size: int = 64, batch: int = 64) -> Case:
 
         return work
 
-    return line_up(f"whole iteration, {size} x {size}", batch, setting, ours, theirs)
+    return line_up(f"whole iteration, {size} x {size}", batch, setting, ours, theirs, with_r1=True)

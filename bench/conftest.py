@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 
+from .cases import TOY
 from .measure import Race, environment
 from .table import LEGEND, results_table
 from .variants import OURS, Case, Setting
@@ -19,22 +20,40 @@ RECORDS = pytest.StashKey[list[dict[str, Any]]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.addoption
     add("--results", type=Path, help="write the records to this JSON file, after each case")
+    add("--resume", action="store_true", help="keep that file's records, and skip their cases")
     add("--rounds", type=int, help="interleaved rounds for each case (default: 5 to 21)")
     add("--no-compile", action="store_true", help="leave out the torch.compile peers")
     add("--rehearse", action="store_true", help="every case, at toy sizes")
 
 
-@pytest.fixture(params=["tf32", "bf16"] if DEVICE.type == "cuda" else ["fp32"])
-def setting(request: pytest.FixtureRequest) -> Setting:
-    torch.manual_seed(0)
-    if request.param == "tf32":
-        torch.backends.cuda.matmul.fp32_precision = "tf32"  # convs have it by default
-    return Setting(DEVICE, request.param, not request.config.getoption("--no-compile"))
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    path = config.getoption("--results")
+    if config.getoption("--resume") and path and path.exists():
+        config.stash[RECORDS] = json.loads(path.read_text())["benchmarks"]
+        done = {record["test"] for record in config.stash[RECORDS]}
+        for item in items:
+            if item.name in done:
+                item.add_marker(pytest.mark.skip("already in the results file"))
+
+
+# For the session, so that all cases have one precision before any has the second.
+@pytest.fixture(scope="session", params=["tf32", "bf16"] if DEVICE.type == "cuda" else ["fp32"])
+def precision(request: pytest.FixtureRequest) -> str:
+    return request.param
 
 
 @pytest.fixture
-def sizes(request: pytest.FixtureRequest) -> dict[str, int]:
-    return {"batch": 2} if request.config.getoption("--rehearse") else {}
+def setting(precision: str, request: pytest.FixtureRequest) -> Setting:
+    torch.manual_seed(0)
+    if precision == "tf32":
+        torch.backends.cuda.matmul.fp32_precision = "tf32"  # convs have it by default
+    toy = request.config.getoption("--rehearse")
+    return Setting(DEVICE, precision, not request.config.getoption("--no-compile"), toy)
+
+
+@pytest.fixture
+def sizes(setting: Setting) -> dict[str, int]:
+    return TOY if setting.toy else {}
 
 
 @pytest.fixture
@@ -64,13 +83,15 @@ def run(
         # pytest-benchmark times one function, so the other variants take their turns in its setup.
         rounds = config.getoption("--rounds") or race.rounds_that_fit()
         benchmark.pedantic(lambda: race.time(OURS), setup=race.time_others, rounds=rounds)
-        if not all(race.times.values()):  # under --benchmark-disable
-            race.time_others()
-        record = race.record()
+        if benchmark.disabled:  # it only compiles and checks
+            return
+        record = {"test": request.node.name, **race.record()}
         benchmark.extra_info.update(record, calls_a_round=race.calls[OURS])
         config.stash.setdefault(RECORDS, []).append(record)
         if path := config.getoption("--results"):
-            path.write_text(json.dumps(results_so_far(config), indent=1) + "\n")
+            draft = path.with_suffix(".draft")  # a time limit may end this process at any point
+            draft.write_text(json.dumps(results_so_far(config), indent=1) + "\n")
+            draft.replace(path)
 
     yield run_case
     torch.cuda.empty_cache()

@@ -3,8 +3,8 @@
 python -m bench.kernel_profile OUT.json
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch.autograd import DeviceType
 
 from . import cases
-from .measure import wait
+from .measure import settle, wait
 from .variants import OURS, Case, Setting
 
 CALLS = 3
@@ -20,7 +20,7 @@ CALLS = 3
 
 def profile(case: Case, device: torch.device) -> list[dict[str, Any]]:
     work = case.variants[OURS]()
-    work()
+    settle(work, device)
     wait(device)
     with torch.profiler.profile() as profiler:
         for _ in range(CALLS):
@@ -40,20 +40,24 @@ def profile(case: Case, device: torch.device) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["microseconds"])[:40]
 
 
-def main(out: Path) -> None:
+def main(out: Path, toy: bool) -> None:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    batch, profiles = 64 if on_gpu else 2, {}
+    profiles = {}
     torch.backends.cuda.matmul.fp32_precision = "tf32"  # as in the benchmarks
     for precision in ("tf32", "bf16") if on_gpu else ("fp32",):
-        setting = Setting(device, precision, compile=False)
+        setting = Setting(device, precision, compile=False, toy=toy)
         for case in (
-            cases.iteration(setting, batch=batch),
-            cases.critic_step(setting, True, 256, 64, batch),
+            cases.iteration(setting, **(cases.TOY if toy else {})),
+            cases.critic_step(setting, True, **(cases.TOY if toy else cases.LARGE)),
         ):
             profiles[f"{case.name}, {precision}"] = profile(case, device)
             out.write_text(json.dumps(profiles))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--rehearse", action="store_true", help="at toy sizes")
+    args = parser.parse_args()
+    main(args.out, args.rehearse)

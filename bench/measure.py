@@ -19,7 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from dudley_fast.backends.choice import why_not
 from dudley_fast.doctor import versions
 
-from .variants import OURS, Case, Setting, Work
+from .variants import OURS, WARM_UP_CALLS, Case, Setting, Work
 
 # A guard against timing different work; tests/ holds the tight bounds. Rounding flips activations
 # and the signs of Adam's first step, so whole gradients differ by far more than one rounding.
@@ -77,7 +77,7 @@ class FlopCounter(TorchDispatchMode):
 @functools.cache
 def matmul_rate(setting: Setting) -> float:
     """FLOP a second in a large matrix product at this precision."""
-    side = 8192 if setting.device.type == "cuda" else 1536
+    side = 64 if setting.toy else 8192 if setting.device.type == "cuda" else 1536
     dtype = torch.bfloat16 if setting.precision == "bf16" else torch.float32
     a, b = torch.randn(2, side, side, device=setting.device, dtype=dtype)
     return 2 * side**3 / min(seconds_per_call(lambda: a @ b, 2, setting.device) for _ in range(5))
@@ -88,6 +88,12 @@ def first_results(work: Work) -> Tensor:
     return torch.cat([value.detach().flatten().float() for value in work()])
 
 
+def settle(work: Work, device: torch.device) -> None:
+    """Call `work` until its kernels are tuned, and its graph is captured."""
+    for _ in range(WARM_UP_CALLS + 2 if device.type == "cuda" else 0):
+        work()
+
+
 def prepare(
     case: Case, setting: Setting
 ) -> tuple[dict[str, Work], dict[str, float], dict[str, str]]:
@@ -96,6 +102,8 @@ def prepare(
     works, errors, failures, expected = {}, {}, {}, None
     for name, build in case.variants.items():
         try:
+            if name == OURS:
+                settle(build(), setting.device)  # so that the kernels checked are those timed
             work = build()
             results = first_results(work)
             expected = results if expected is None else expected
@@ -104,11 +112,10 @@ def prepare(
                 error = float((results - expected).norm() / expected.norm())
             right = error < PARITY_LIMITS[setting.precision]
             assert right or name in case.inexact, f"{name} is {error:.2g} from eager"
-            for _ in range(4 if setting.device.type == "cuda" else 0):  # past a graph's capture
-                work()
+            settle(work, setting.device)
             works[name], errors[name] = work, error
         except Exception as error:
-            if not name.startswith("torch.compile"):
+            if setting.toy or not name.startswith("torch.compile"):
                 raise
             failures[name] = str(error).strip().partition("\n")[0]
     return works, errors, failures

@@ -49,11 +49,12 @@ STEPS = {
 }
 
 
-def critic_and_data(name: str, setting: Setting, toy: bool) -> tuple[nn.Module, Tensor, Tensor]:
+def critic_and_data(name: str, setting: Setting) -> tuple[nn.Module, Tensor, Tensor]:
     (build, shape), (_, _, on_gpu, on_cpu) = FAMILIES[name], STEPS[name]
-    batch = 2 if toy else on_gpu if setting.device.type == "cuda" else on_cpu
+    batch = 2 if setting.toy else on_gpu if setting.device.type == "cuda" else on_cpu
+    shape = (1, 301) if setting.toy and shape[0] == 1 else shape
     real, fake = torch.randn(2, batch, *shape, device=setting.device)
-    return build(16 if toy else 1).to(setting.device), real, fake
+    return build(16 if setting.toy else 1).to(setting.device), real, fake
 
 
 def gradients(model: nn.Module, setting: Setting, loss_of: Callable[[], Tensor]) -> Work:
@@ -65,9 +66,9 @@ def gradients(model: nn.Module, setting: Setting, loss_of: Callable[[], Tensor])
     return work
 
 
-def family_step(name: str, setting: Setting, toy: bool) -> Case:
+def family_step(name: str, setting: Setting) -> Case:
     """The loss and all the critic's gradients."""
-    critic, real, fake = critic_and_data(name, setting, toy)
+    critic, real, fake = critic_and_data(name, setting)
     loss_of, penalty, _, _ = STEPS[name]
 
     def ours() -> Work:
@@ -83,16 +84,18 @@ def family_step(name: str, setting: Setting, toy: bool) -> Case:
         ]
         return gradients(model, setting, lambda: wrapped(model, *inputs, stock_scores_and_r1))
 
-    case = line_up(f"{name}, {penalty}", len(real), setting, ours, theirs, full=real.is_cuda)
-    if "scale" in name:  # 1-D weights have no other layout
+    case = line_up(
+        f"{name}, {penalty}", len(real), setting, ours, theirs, real.is_cuda, penalty != "no R1"
+    )
+    if "scale" in name and real.is_cpu:  # 1-D weights have no other layout
         del case.variants["channels-last"]
     case.seconds = 5
     return case
 
 
-def r1_methods(setting: Setting, toy: bool) -> Case:
+def r1_methods(setting: Setting) -> Case:
     """One step's gradients with R1 exact, on every 16th step, and by a finite difference."""
-    critic, real, fake = critic_and_data("StyleGAN2, no deviation", setting, toy)
+    critic, real, fake = critic_and_data("StyleGAN2, no deviation", setting)
     real, fake = real[:4] if real.is_cpu else real, fake[:4] if real.is_cpu else fake
 
     def by_difference(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import dudley_fast as df
 
+from .three_primitives import on_three_primitives
+
 OURS = "dudley_fast"
+WARM_UP_CALLS = 2
 Work = Callable[[], Sequence[Tensor]]
 
 
@@ -32,6 +36,7 @@ class Setting:
     device: torch.device
     precision: str  # "fp32", "tf32", or "bf16" under autocast
     compile: bool
+    toy: bool = False  # a rehearsal, whose figures mean nothing
 
     def autocast(self) -> torch.autocast:
         half = self.precision == "bf16"
@@ -95,8 +100,9 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def in_graph(work: Work, device: torch.device) -> Work:
-    replay, token = df.graphed(lambda _: work()), torch.zeros(1, device=device)
+def in_graph(build: Callable[[], Work], device: torch.device) -> Work:
+    work = build()
+    replay, token = df.graphed(lambda _: work(), WARM_UP_CALLS), torch.zeros(1, device=device)
     return lambda: replay(token)
 
 
@@ -126,6 +132,7 @@ def line_up(
     ours: Callable[[], Work],
     theirs: Callable[[Callable[[Any], Any], Callable[..., Any]], Work],
     full: bool = True,
+    with_r1: bool = False,
 ) -> Case:
     """`theirs(arrange, wrap)` builds PyTorch's version. Short of `full`, only eager ones run."""
     on_gpu = setting.device.type == "cuda"
@@ -137,18 +144,17 @@ def line_up(
         "eager": lambda: theirs(lambda value: value, uncompiled),
         "channels-last": lambda: tuned(uncompiled),
     }
-    if full and on_gpu:
-        variants["channels-last, graph"] = lambda: in_graph(tuned(uncompiled), setting.device)
+    if with_r1:
+        variants["three primitives"] = lambda: on_three_primitives(tuned(uncompiled))
     if full and setting.compile:
         variants["torch.compile"] = lambda: tuned(compiled)
-        if on_gpu:
-            variants["torch.compile, graph"] = lambda: in_graph(tuned(compiled), setting.device)
     variants[OURS] = lambda: with_cudnn_benchmark(ours())
     if not on_gpu:
         variants[f"{OURS}, aten only"] = lambda: on_backend("aten", ours())
-    if full and on_gpu:
-        variants[f"{OURS}, graph"] = lambda: in_graph(with_cudnn_benchmark(ours()), setting.device)
-        variants[f"{OURS}, Triton only, graph"] = lambda: in_graph(
-            on_backend("triton", ours()), setting.device
-        )
+    elif full:
+        replayed = variants | {f"{OURS}, Triton only": lambda: on_backend("triton", ours())}
+        variants |= {
+            f"{label}, graph": partial(in_graph, build, setting.device)
+            for label, build in replayed.items()
+        }
     return Case(name, images, variants)
