@@ -8,7 +8,7 @@ import dudley_fast as df
 from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.native import load_extension
 
-from .support import extension
+from .support import extension, pretend_gpu
 from .support.command import cli
 from .support.files import GREY, TRAIN, idx, write
 
@@ -29,6 +29,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--mnist", help="a folder of MNIST's IDX files, for the tests on real data")
+    parser.addoption("--older-triton", help="a folder with Triton 3.6, to check its machine code")
     parser.addoption(
         "--exhaustive", action="store_true", help="also run the slowest compile checks"
     )
@@ -107,6 +108,22 @@ def device(request, monkeypatch, precision):
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     with df.use_backend("triton"):
         yield torch.device("cpu" if INTERPRETED else "cuda")
+
+
+@pytest.fixture(params=["stand-in", "gpu"])
+def gpu(request, monkeypatch):
+    """Runs a test on "cuda". True where that is real, and False on the stand-in."""
+    if request.param == "gpu":
+        if INTERPRETED:
+            pytest.skip("needs a CUDA GPU")
+        yield True
+        return
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in is for machines without a GPU")
+    for name in ("TIMED_CALLS", "TIMED_ROUNDS"):  # the interpreter is slow
+        monkeypatch.setattr(f"dudley_fast.backends.tuned.{name}", 1)
+    with pretend_gpu.pretending():
+        yield False
 
 
 @pytest.fixture(scope="session")

@@ -29,8 +29,7 @@ def test_each_family_matches_eager_at_several_batch_sizes(name):
         nodes = compare(fast, twin, images(batch, shape))
         assert "Stack" in nodes
         assert "Convolution" not in " ".join(nodes)
-        alone = (name, batch) == ("DCGAN", 1) or name == "StyleGAN2"
-        assert ("Slopes" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation")) or alone
+        assert ("Slopes" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation"))
 
 
 @pytest.mark.parametrize("seed", range(16))

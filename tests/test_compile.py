@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -11,45 +12,67 @@ from pathlib import Path
 import pytest
 import torch
 
+from .support import machine_code
 from .support.compiler import SHARED_MEMORY
 
 ROOT = Path(__file__).parents[1]
+# What one of Hopper's multiprocessors has. Each block also takes 1 KiB of the shared memory.
+HOPPER_REGISTERS, HOPPER_SHARED = 65_536, 233_472
 
 pytestmark = pytest.mark.compiles
 
 
-def compile_report(architecture, task, arithmetic):
-    """Also checks what every kernel must meet."""
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.compile_report",
-        str(architecture),
-        task,
-        arithmetic,
-    ]
+@pytest.fixture(params=["installed", "older"])
+def triton_folder(request):
+    folder = request.config.getoption("--older-triton")
+    if request.param == "older" and folder is None:
+        pytest.skip("needs Triton 3.6: pass --older-triton FOLDER")
+    return folder if request.param == "older" else None
+
+
+def compile_only(architecture, task, arithmetic, triton_folder=None):
+    module = sys.executable, "-m", "tests.support.compile_report"
     environment = os.environ | {"TRITON_INTERPRET": "0"}
+    if triton_folder:
+        environment["PYTHONPATH"] = triton_folder
+    command = *module, str(architecture), task, arithmetic
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    assert not triton_folder or report["triton"].startswith("3.6.")
     assert report["kernels"]
+    return report
+
+
+def compile_report(architecture, *options):
+    """Also checks what every kernel must meet."""
+    report = compile_only(architecture, *options)
     for kernel in report["kernels"]:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
-        assert not any(opcode.startswith(("ATOM", "RED")) for opcode in kernel.get("opcodes", ()))
+        if architecture == 90 and kernel["name"].startswith("conv"):
+            assert kernel["races"] == kernel["from_registers"] == 0, kernel
+            assert not any(re.match(r"ATOM|REDG?\b", name) for name in kernel["opcodes"]), kernel
     return report
 
 
 def assert_on_tensor_cores(kernel):
-    assert "HGMMA" in kernel["opcodes"], kernel
-    assert any(re.fullmatch(r"LDGSTS.*\.128", opcode) for opcode in kernel["opcodes"]), kernel
-
-
-def architectures(*always):
-    slow = pytest.mark.exhaustive
-    return [pytest.param(each, marks=[] if each in always else slow) for each in SHARED_MEMORY]
+    # Hopper's own instruction takes four warps and 64 rows.
+    tile = kernel["tile"]
+    wanted = "HGMMA" if tile["warps"] >= 4 and tile["rows"] >= 64 else "HMMA"
+    assert any(opcode.startswith(wanted) for opcode in kernel["opcodes"]), kernel
+    # It reads TF32 only along the sum, so the weight gradient copies value by value, transposing.
+    transposes = "weight" in kernel["name"] and any(
+        re.fullmatch(r"HGMMA.*TF32", opcode) for opcode in kernel["opcodes"]
+    )
+    copy = r"LDGSTS\.E" if transposes else r"LDGSTS.*\.128"
+    assert any(re.fullmatch(copy, opcode) for opcode in kernel["opcodes"]), kernel
 
 
 def is_middle_layer(kernel):
     return tuple(kernel.get("channels", ())) in ((32, 64), (64, 128), (128, 256))
+
+
+def convs_in(report):
+    return [kernel for kernel in report["kernels"] if kernel["name"].startswith("conv")]
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 120])
@@ -58,30 +81,72 @@ def test_the_critic_step_compiles(architecture, arithmetic):
     assert len(compile_report(architecture, "step", arithmetic)["critic step"]) <= 40
 
 
-@pytest.mark.parametrize("architecture", architectures(90))
 @pytest.mark.parametrize("arithmetic", ["tf32", "bf16"])
-def test_the_whole_iteration_compiles_into_few_launches(architecture, arithmetic):
+def test_the_whole_iteration_is_few_lean_launches(arithmetic, triton_folder):
     # On meta tensors any read by the host raises, so this also shows that nothing syncs.
-    report = compile_report(architecture, "iteration", arithmetic)
+    report = compile_report(90, "iteration", arithmetic, triton_folder)
     assert len(report["critic step"]) <= 40, report["critic step"]
     assert len(report["iteration"]) <= 100, report["iteration"]
     assert len(report["eager"]) > 200
     middle = list(filter(is_middle_layer, report["kernels"]))
     assert len(middle) >= 3 * 4
-    if architecture == 90:
-        for kernel in middle:
-            assert_on_tensor_cores(kernel)
+    for kernel in middle:
+        assert_on_tensor_cores(kernel)
+
+    loops = [k["per_hgmma"] for k in report["kernels of the critic step"] if k.get("per_hgmma")]
+    assert len(loops) >= 3 * 4
+    assert statistics.median(loops) <= 45
+    convs = report["convs of the iteration"]
+    assert len(convs) > 50
+    assert not [conv for conv in convs if conv["steps"] > 16 and conv["blocks"] < 64]
 
 
-@pytest.mark.parametrize("architecture", architectures(90))
+@pytest.mark.parametrize(("arithmetic", "weight_grad_limit"), [("tf32", 65), ("bf16", 45)])
+def test_hoppers_tiles_have_lean_loops(arithmetic, weight_grad_limit, triton_folder):
+    convs = convs_in(compile_report(90, "tiles", arithmetic, triton_folder))
+    for kernel in convs:
+        assert_on_tensor_cores(kernel)
+    large = [k for k in convs if k["tile"]["rows"] * k["tile"]["columns"] >= 128 * 128]
+    assert sorted(kernel["tile"]["rows"] for kernel in large) == [128] * 3 + [256] * 3
+    for kernel in large:
+        assert kernel["per_hgmma"] <= (weight_grad_limit if "weight" in kernel["name"] else 38)
+        if kernel["tile"]["rows"] == 128:
+            assert 2 * kernel["registers"] * 32 * kernel["tile"]["warps"] <= HOPPER_REGISTERS
+            assert 2 * (kernel["shared"] + 1024) <= HOPPER_SHARED
+
+
+def test_every_tile_compiles_without_tensor_cores():
+    assert len(convs_in(compile_report(90, "tiles", "ieee"))) >= 6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 120])
 @pytest.mark.parametrize("arithmetic", ["tf32", "bf16", "ieee"])
-def test_every_tile_compiles(architecture, arithmetic):
-    kernels = compile_report(architecture, "tiles", arithmetic)["kernels"]
-    convs = [kernel for kernel in kernels if kernel["name"].startswith("conv")]
-    assert len(convs) >= 6
-    if architecture == 90 and arithmetic != "ieee":
-        for kernel in convs:
-            assert_on_tensor_cores(kernel)
+@pytest.mark.parametrize("task", ["tiles", "iteration"])
+def test_everything_compiles_for_the_other_architectures(architecture, task, arithmetic):
+    assert len(convs_in(compile_report(architecture, task, arithmetic))) >= 6
+
+
+def test_the_audit_finds_the_race_that_rounding_in_the_loop_causes(triton_folder):
+    report = compile_only(90, "planted_race", "tf32", triton_folder)
+    (kernel,) = report["kernels"]
+    assert kernel["from_registers"] > 0
+    if report["triton"].startswith("3.6."):  # later versions wait after each HGMMA
+        assert kernel["races"] > 0
+
+
+@pytest.mark.parametrize(("groups_left", "races"), [(0, []), (1, [0x00])])
+def test_the_audit_follows_a_register_around_a_loop(groups_left, races):
+    listing = f"""
+        /*0000*/ LDSM.16.M88.4 R4, [R2] ;
+        /*0010*/ HGMMA.64x128x8.F32.TF32 R24, R4, gdesc[UR4], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, {groups_left:#x} ;
+        /*0030*/ @P0 BRA 0x0 ;
+        /*0040*/ EXIT ;
+    """
+    code = machine_code.parse(listing)
+    assert machine_code.races(code) == races
+    assert len(machine_code.main_loop(code)) == 4
 
 
 def test_odd_shapes_wide_offsets_and_every_bound_compile():
@@ -114,8 +179,24 @@ def test_the_cuda_kernels_compile_without_spills(tmp_path):
     assert "warning" not in log
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests use the real launcher")
-def test_tritons_real_launcher_passes_the_right_parameters(tmp_path):
-    command = [sys.executable, "-m", "tests.support.real_launcher", tmp_path]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    assert int(subprocess.check_output(command, cwd=ROOT, env=environment)) >= 20
+@pytest.mark.end_to_end
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests use the real driver")
+def test_the_training_command_reaches_the_driver_on_its_tuned_path(tmp_path, pytestconfig):
+    mnist = pytestconfig.getoption("--mnist")
+    stand_in = sys.executable, "-m", "tests.support.pretend_gpu", "stub"
+    training = (
+        "dudley_fast",
+        "train",
+        *([mnist] if mnist else []),
+        "--steps=6",
+        f"--out={tmp_path}/run",
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONWARNINGS": "error:dudley_fast"}
+    printed = subprocess.check_output([*stand_in, *training], cwd=ROOT, env=environment, text=True)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["steps"] == 6
+    counts = json.loads(printed.splitlines()[-1])
+    assert counts["compiled ahead"] > 50
+    assert counts["convs compiled late"] == 0
+    assert counts["native launches"] > 0
+    for name in ("forward", "input_grad", "weight_grad"):
+        assert counts["in the graph"][f"conv_{name}_kernel"] >= 10

@@ -30,6 +30,8 @@ def run_example(monkeypatch, capsys, tmp_path):
     "name", ["relativistic", "wgan_gp", "lazy_r1", "audio", "lightning_module"]
 )
 def test_an_example_trains(name, run_example, monkeypatch):
+    if name == "lightning_module":
+        pytest.importorskip("lightning")
     closed_forms, call = [], graph.Program.__call__
 
     def noted(program, *inputs):

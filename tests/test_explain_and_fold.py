@@ -5,7 +5,6 @@ import io
 import pickle
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -113,6 +112,7 @@ def test_fold_is_plain_independent_and_leaves_the_model_whole(model):
 
 @pytest.mark.parametrize("name", ["mixed", "paper"])
 def test_a_folded_model_exports_and_matches_in_onnx_runtime(name, model):
+    onnxruntime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
     model = model if name == "mixed" else cases.tiny_critic().eval()
     x, other = torch.randn(2, 3, 8, 8), torch.randn(5, 3, 8, 8)
     program = torch.export.export(df.fold(model), (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])

@@ -1,74 +1,31 @@
-"""`graphed`: its bookkeeping against a stand-in for CUDA graphs, and real replay on a GPU."""
+"""`graphed`, on a GPU or its stand-in."""
 
-import contextlib
 import copy
-from unittest import mock
+import gc
+import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import nn
 
 import dudley_fast as df
 from dudley_fast import graphs
+from dudley_fast.backends.tuner import Tuner
 from dudley_fast.train import Trainer
 
 from .support import cases, plain
 
 
-def tensors_in(tree):
-    return [value for value in tree_leaves(tree) if isinstance(value, torch.Tensor)]
+@pytest.fixture
+def place(gpu):
+    return torch.device("cuda")
 
 
-class CpuGraph(TorchDispatchMode):
-    """As a CUDA graph: capture changes nothing, and replay redoes the ops on the same memory."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops, self.before = [], {}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func is not torch.ops.aten._local_scalar_dense.default, "a host sync in a capture"
-        # Detached, because holding a gradient itself would change how autograd accumulates it.
-        kept_args, kept_kwargs = tree_map_only(
-            torch.Tensor, torch.Tensor.detach, (args, kwargs or {})
-        )
-        for tensor in tensors_in((kept_args, kept_kwargs)):
-            if (storage := tensor.untyped_storage()) not in self.before:
-                self.before[storage] = storage.clone()
-        result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten" and not func.is_view:
-            outputs = [tensor.detach() for tensor in tensors_in(result)]
-            self.ops.append((func, kept_args, kept_kwargs, outputs))
-        return result
-
-    @contextlib.contextmanager
-    def capture(self, **options):
-        with torch.random.fork_rng(devices=[]), self:
-            yield
-        for storage, contents in self.before.items():
-            storage.copy_(contents)
-
-    @torch.no_grad()
-    def replay(self):
-        for func, args, kwargs, outputs in self.ops:
-            results = tensors_in(func(*args, **kwargs))
-            for output, result in zip(outputs, results, strict=True):
-                output.copy_(result)
-
-
-@pytest.fixture(params=["stand-in", "gpu"])
-def place(request, monkeypatch):
-    if request.param == "gpu":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA GPU")
-        return torch.device("cuda")
-    monkeypatch.setattr(graphs, "can_capture", lambda inputs: True)
-    for name in ("Stream", "current_stream", "stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
-    monkeypatch.setattr(torch.cuda, "graph", CpuGraph.capture)
-    return torch.device("cpu")
+@pytest.fixture
+def without_the_collector():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def test_each_call_takes_one_step_and_python_stops_running(place):
@@ -93,7 +50,89 @@ def test_many_shapes_do_not_hold_many_graphs(place):
     assert len(fast.recordings) == graphs.MAX_GRAPHS
 
 
-def test_the_trainers_replay_equals_its_eager_steps(place):
+def test_a_dropped_step_frees_its_graph_at_once(place, without_the_collector):
+    fast = df.graphed(lambda x: x.sum(), warmup=1)
+    for _ in range(3):
+        fast(torch.ones(2, device=place))
+    graph = weakref.ref(next(iter(fast.recordings.values())).graph)
+    del fast
+    assert graph() is None
+
+
+def test_a_graph_in_a_users_cycle_is_freed_before_the_next_capture(place, without_the_collector):
+    x, alive = torch.ones(2, device=place), []
+    cycle = [df.graphed(lambda x: x.sum(), warmup=1)]
+    cycle.append(cycle)
+    for _ in range(2):
+        cycle[0](x)
+    old = weakref.ref(cycle[0])
+
+    def step(x):
+        alive.append(old() is not None)
+        return x + 1
+
+    fast = df.graphed(step, warmup=1)
+    fast(x)
+    del cycle
+    fast(x)
+    assert alive == [True, False]
+
+
+def test_no_capture_follows_a_call_that_put_off_tuning(place, monkeypatch):
+    capturing = []
+
+    def step(x):
+        capturing.append(torch.cuda.is_current_stream_capturing())
+        monkeypatch.setattr(
+            Tuner, "contests_put_off", Tuner.contests_put_off + (len(capturing) < 3)
+        )
+        return x + 1
+
+    fast = df.graphed(step, warmup=1)
+    for _ in range(6):
+        fast(torch.ones(2, device=place))
+    assert capturing == [False, False, False, True]
+
+
+class OldWeightNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.utils.weight_norm(nn.Conv1d(2, 2, 3)) for _ in range(2))
+
+    def forward(self, x):
+        return self.convs[1](self.convs[0](x).relu())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("convert", [lambda model: model, df.accelerate], ids=["stock", "ours"])
+def test_the_old_weight_norm_is_captured_between_eager_steps(convert, place, precision):
+    batches = torch.randn(7, 3, 2, 9, device=place)
+
+    def train(wrap):
+        torch.manual_seed(1)
+        model = convert(OldWeightNorm().to(place))
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimiser.zero_grad(set_to_none=False)
+            model(x).square().mean().backward()
+            optimiser.step()
+
+        fast = wrap(step)
+        for index, batch in enumerate(batches):
+            (step if index in (0, 3) else fast)(batch)
+        return fast, list(model.parameters())
+
+    with df.use_backend("aten"):
+        (fast, parameters), (_, truths) = (
+            train(lambda step: df.graphed(step, 2)),
+            train(lambda s: s),
+        )
+    assert next(iter(fast.recordings.values())).graph is not None
+    plain.assert_close(parameters, truths, tolerance=1e-5)
+
+
+def test_the_trainers_replay_equals_its_eager_steps(place, gpu):
     networks = cases.tiny_generator().to(place), cases.tiny_critic().to(place)
     batches = torch.randint(256, (7, 4, 3, 8, 8), dtype=torch.uint8, device=place)
 
@@ -110,7 +149,7 @@ def test_the_trainers_replay_equals_its_eager_steps(place):
         ]
 
     # The Triton kernels repeat bit for bit, which cuDNN's need not.
-    with df.use_backend("triton" if place.type == "cuda" else "aten"):
+    with df.use_backend("triton" if gpu else "aten"):
         plain.assert_close(train(graph=True), train(graph=False), tolerance=1e-6)
 
 

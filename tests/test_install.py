@@ -18,6 +18,13 @@ def run(*command, cwd, **environment):
     return subprocess.check_output(words, cwd=cwd, env=os.environ | environment, text=True)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _package_index():
+    pip = sys.executable, "-m", "pip", "index", "versions", "--retries=1", "--timeout=10"
+    if subprocess.run([*pip, "pybind11"], capture_output=True).returncode:
+        pytest.skip("needs pip's package index, for the build's requirements")
+
+
 @pytest.fixture
 def source(tmp_path):
     """The project as a fresh clone has it."""
@@ -47,6 +54,7 @@ def install_and_train(requirement, tmp_path, **environment):
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    pytest.importorskip("build.__main__")
     run(sys.executable, "-m", "build", cwd=source, CUDAARCHS="90")
     (wheel,) = source.glob("dist/*.whl")
     extensions = install_and_train(wheel, tmp_path)

@@ -1,5 +1,6 @@
 """The command for a GPU machine, rehearsed, and the generated docs."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="its build needs nvcc")
 def test_the_whole_flow_rehearsed(tmp_path):
     litter = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "runs")
-    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=litter)
+    clone = shutil.copytree(ROOT, tmp_path / "copy", ignore=litter)
     command = (
         sys.executable,
         "-m",
@@ -30,19 +31,20 @@ def test_the_whole_flow_rehearsed(tmp_path):
         "--out",
         "toy.json",
     )
-    subprocess.run(command, cwd=copy)
-    results = json.loads((copy / "toy.json").read_text())
+    subprocess.run(command, cwd=clone)
+    results = json.loads((clone / "toy.json").read_text())
     assert not {name: part for name, part in results["parts"].items() if part["status"] != "passed"}
-    assert list(copy.glob("dudley_fast/_C*.so"))
-    assert (len(results["parts"]), len(results["benchmarks"]), len(results["profile"])) == (
-        9,
-        28,
-        2,
-    )
+    assert list(clone.glob("dudley_fast/_C*.so"))
+    assert (len(results["parts"]), len(results["profile"])) == (11, 4)
+    records = {record["test"]: record for record in results["benchmarks"]}
+    assert len(records) == len(results["benchmarks"]) == 2 * 26
+    peers = "eager", "channels-last", "three primitives", "torch.compile", "dudley_fast"
+    replayed = (f"{name}, graph" for name in (*peers, "dudley_fast, Triton only"))
+    assert set(records["test_whole_iteration[bf16]"]["variants"]) == {*peers, *replayed}
     assert (results["environment"]["commit"], results["training"]["steps"]) == ("abc", 2)
-    subprocess.run([sys.executable, "-m", "bench.publish", "toy.json"], cwd=copy, check=True)
-    assert "A rehearsal" in (copy / "docs/results-toy.md").read_text()
-    assert (copy / "docs/results-toy.png").exists()
+    subprocess.run([sys.executable, "-m", "bench.publish", "toy.json"], cwd=clone, check=True)
+    assert "A rehearsal" in (clone / "docs/results-toy.md").read_text()
+    assert (clone / "docs/results-toy.png").exists()
 
 
 def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
@@ -51,7 +53,8 @@ def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
         report.Phase(2, [report.Part(name, command) for name, command in commands.items()]),
         report.Phase(60, [report.Part("last", ("true",))]),
     ]
-    assert not report.report(tmp_path / "out.json", plan, tmp_path, {}, patience=1)
+    results = {"parts": {}, "benchmarks": []}
+    assert not report.report(tmp_path / "out.json", plan, tmp_path, results, patience=1)
     parts = json.loads((tmp_path / "out.json").read_text())["parts"]
     assert [part["status"] for part in parts.values()] == [
         "failed",
@@ -63,6 +66,31 @@ def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
 
 def test_the_time_limits_add_up_to_under_eight_minutes(tmp_path):
     assert sum(phase.seconds for phase in report.phases(tmp_path, False, None)) <= 8 * 60 - 20
+
+
+def test_the_first_five_minutes_hold_parity_the_sanitizers_and_the_headlines(tmp_path):
+    first = report.phases(tmp_path, False, None)[:3]
+    assert sum(phase.seconds for phase in first) <= 5 * 60
+    names = {part.name for phase in first for part in phase.parts}
+    assert names >= {"parity", "memcheck", "racecheck", "headlines"}
+
+
+def test_a_second_call_gives_all_its_time_to_what_is_left(tmp_path):
+    plan = report.phases(tmp_path, False, None)
+    left = report.narrowed(plan, ["other benchmarks"])
+    names = [part.name for phase in left for part in phase.parts]
+    assert names == ["build", "compiling other benchmarks", "other benchmarks"]
+    assert sum(p.seconds for p in left) == pytest.approx(sum(p.seconds for p in plan), abs=3)
+
+
+def test_a_second_call_keeps_the_first_ones_results(tmp_path):
+    passed = {"status": "passed"}
+    first = {"parts": {"profile": passed}, "benchmarks": [{"test": "a"}], "profile": {"step": []}}
+    plan = [report.Phase(60, [report.Part("last", ("true",))])]
+    assert report.report(tmp_path / "out.json", plan, tmp_path, copy.deepcopy(first), patience=1)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert list(results["parts"]) == ["profile", "last"]
+    assert (results["benchmarks"], results["profile"]) == (first["benchmarks"], first["profile"])
 
 
 def test_the_page_of_floors_is_current():

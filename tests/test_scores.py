@@ -1,7 +1,10 @@
 """The scores of generated images, and `dudley-fast eval`."""
 
+import collections
 import json
 import math
+import sys
+import types
 import weakref
 from unittest import mock
 
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from dudley_fast.metrics import frechet_distance, parzen_score
+from dudley_fast.metrics import frechet_distance, inception_scores, parzen_score
 from dudley_fast.train.data import load_images
 from dudley_fast.train.evaluate import evaluate
 from dudley_fast.train.saved_run import SavedRun
@@ -116,6 +119,8 @@ def test_the_feature_models_get_the_gpus_index(run, data, monkeypatch):
 @pytest.mark.end_to_end
 def test_eval_on_local_feature_models(run, data, capsys):
     """With random weights, so that no download is needed."""
+    for name in ("torch_fidelity", "transformers"):
+        pytest.importorskip(name)
     from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
     from transformers import Dinov2Config, Dinov2Model
 
@@ -145,3 +150,16 @@ def test_eval_on_local_feature_models(run, data, capsys):
         assert (scores[name]["samples"], scores[name]["real_images"]) == (4, 4)
     assert cli("eval", run, data, "--count", 4, "--inception", run / "real.png") == 1
     assert "Inception's weights" in capsys.readouterr().err
+
+
+def test_inception_runs_on_the_gpu_that_is_named(gpu, monkeypatch):
+    last, used = torch.cuda.device_count() - 1, []
+
+    def calculate_metrics(cuda, **options):
+        used.append((cuda, torch.cuda.current_device()))
+        return collections.defaultdict(float)
+
+    fidelity = types.SimpleNamespace(calculate_metrics=calculate_metrics)
+    monkeypatch.setitem(sys.modules, "torch_fidelity", fidelity)
+    inception_scores(*torch.zeros(2, 2, 3, 4, 4, dtype=torch.uint8), device=f"cuda:{last}")
+    assert used == [(True, last)]

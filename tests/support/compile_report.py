@@ -8,6 +8,8 @@ import sys
 from unittest import mock
 
 import torch
+import triton
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dudley_fast as df
@@ -15,7 +17,8 @@ from dudley_fast.backends import backend_for
 from dudley_fast.geometry import Geometry
 from dudley_fast.kernels.conv_weight_grad import bias_grad
 from dudley_fast.kernels.epilogue import apply_epilogue
-from dudley_fast.kernels.tiles import TILES
+from dudley_fast.kernels.products import round_to_tf32
+from dudley_fast.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
 from dudley_fast.specs import Epilogue, Layer
 from dudley_fast.train import Trainer
 
@@ -30,8 +33,13 @@ class Launches(TorchDispatchMode):
 
     def __init__(self, gpu):
         super().__init__()
-        self.names = []
-        gpu.on_launch = lambda kernel: self.names.append(kernel["name"])
+        self.names, self.convs = [], []
+        gpu.on_launch = self.note
+
+    def note(self, kernel, blocks, steps):
+        self.names.append(kernel["name"])
+        if steps is not None:
+            self.convs.append({**kernel, "blocks": blocks, "steps": steps})
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
@@ -41,6 +49,7 @@ class Launches(TorchDispatchMode):
 
     def of(self, work):
         self.names.clear()
+        self.convs.clear()
         with self:
             work()
         return list(self.names)
@@ -68,6 +77,7 @@ def step(gpu, dtype, whole=False):
         report = {
             "critic step": launches.of(lambda: objective.critic(critic, real, real).loss.backward())
         }
+        report["kernels of the critic step"] = list(gpu.kernels)
         if not whole:
             return report
         trainer = Trainer(generator, critic, graph=False)
@@ -75,6 +85,7 @@ def step(gpu, dtype, whole=False):
         report["iteration"] = launches.of(
             lambda: trainer.step(graph_input.copy_(data.index_select(0, order)))
         )
+        report["convs of the iteration"] = list(launches.convs)
     eager = plain.stock_twin(critic)
     return report | {"eager": launches.of(lambda: plain.critic_loss(eager, real, real).backward())}
 
@@ -94,13 +105,33 @@ def tiles(gpu, dtype):
     gating = Epilogue(slope=0.2, mask=apply_epilogue(x, activation).mask, moments=True, partner=x)
     apply_epilogue(x, gating)
     bias_grad(dy, g)
-    for tile in TILES[arithmetic if dtype == torch.float32 else "half"]:
-        backend.conv(x, filters, geometry, activation, tile)
-        backend.input_grad(
-            dy, filters, geometry, (8, 8), Epilogue(slope=0.2, mask=gating.mask), tile
-        )
-        partials = backend.weight_grad(x, dy, geometry, True, g, tile)
+    for tile in ALL_TILES[arithmetic if dtype == torch.float32 else "half"]:
+        if tile in (*HOPPER_TILES.values(), UNTRANSPOSED_TF32_TILE) and gpu.architecture != 90:
+            continue
+        if tile != UNTRANSPOSED_TF32_TILE:
+            backend.conv(x, filters, geometry, activation, tile)
+            backend.input_grad(dy, filters, geometry, (8, 8), gating, tile)
+        if tile.slices == 1:
+            partials = backend.weight_grad(x, dy, geometry, True, g, tile)
     backend.project([layer], [partials])
+    return {}
+
+
+def planted_race(gpu, dtype):
+    """An operand that passes through registers, as rounding it in the loop would make it."""
+
+    @triton.jit
+    def conv_with_rounding(a, b, out, steps):
+        rows, lanes = tl.arange(0, 128), tl.arange(0, 32)
+        acc = tl.zeros((128, 128), tl.float32)
+        for step in range(steps):
+            left = tl.load(a + rows[:, None] * 4096 + step * 32 + lanes[None, :])
+            right = tl.load(b + rows[None, :] * 4096 + step * 32 + lanes[:, None])
+            acc = tl.dot(round_to_tf32(left), right, acc, input_precision="tf32")
+        tl.store(out + rows[:, None] * 128 + rows[None, :], acc)
+
+    operand = torch.empty(128, 4096, device="meta")
+    conv_with_rounding[(1,)](operand, operand, operand, 127, num_warps=8, num_stages=3)
     return {}
 
 
@@ -136,4 +167,4 @@ if __name__ == "__main__":
     gpu = compiler.pretend(int(architecture))
     with df.use_backend("triton"):
         report = globals()[task](gpu, cases.DTYPES[arithmetic])
-    print(json.dumps(report | {"kernels": gpu.kernels}))
+    print(json.dumps(report | {"kernels": gpu.kernels, "triton": triton.__version__}))
