@@ -15,6 +15,12 @@ def normalised(v, g):
     return g * v / v.square().sum(tuple(range(1, v.ndim)), keepdim=True).sqrt()
 
 
+def activated(y, slope):
+    if slope == 0:
+        return F.relu(y).clone()  # our layers' results may be written to, and ReLU's may not
+    return y if slope is None else F.leaky_relu(y, slope)
+
+
 class PlainLayer(nn.Module):
     def __init__(self, layer, normalise):
         super().__init__()
@@ -28,7 +34,7 @@ class PlainLayer(nn.Module):
     def forward(self, x):
         op = {2: F.linear, 3: F.conv1d, 4: F.conv2d}[self.weight_v.ndim]
         y = op(x, self.normalise(self.weight_v, self.weight_g), self.bias, *self.options)
-        return y if self.slope is None else F.leaky_relu(y, self.slope)
+        return activated(y, self.slope)
 
 
 class PlainSequence(nn.ModuleList):

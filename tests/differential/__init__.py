@@ -1,0 +1,1 @@
+"""Random critics against eager PyTorch. `spellings.py` says how to add an op."""
