@@ -1,7 +1,8 @@
 """Finds the runs of a graph's nodes that one fused stack can compute."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
@@ -11,8 +12,6 @@ from ...checks import FLOAT_DTYPES
 from ...geometry import same_padding
 from .effects import Effects
 from .nodes import activation_slope, arguments_of, call_of, example, is_tensor, operand, per_axis
-
-FUSABLE = ("conv1d", "conv2d", "linear", "layer")
 
 
 @dataclass
@@ -49,7 +48,7 @@ def conv_options(given: dict[str, Any], kernel: torch.Size) -> tuple[Any, ...] |
 def as_link(node: Node, effects: Effects) -> Link | str:
     """`node` as a fused layer, or why it is none."""
     call = call_of(node)
-    if call is None or call.op.name not in FUSABLE:
+    if call is None or not call.op.fusable:
         return "there is no fused kernel for it"
     given = call.given
     if call.op.name == "layer":
@@ -90,9 +89,9 @@ def absorbs(link: Link, node: Node, varying: frozenset[Node]) -> bool:
         and (slope := activation_slope(node)) is not None
     ):
         link.slope = slope
-    elif name == "mul" and isinstance(other, int | float) and other > 0:
+    elif name == "mul" and is_gain(other):
         link.gain *= other
-    elif name == "div" and isinstance(other, int | float) and other > 0 and operand(node) is tail:
+    elif name == "div" and is_gain(other) and operand(node) is tail:
         link.gain /= other
     elif (
         name == "add" and isinstance(other, Node) and other not in varying and is_bias(link, other)
@@ -102,6 +101,10 @@ def absorbs(link: Link, node: Node, varying: frozenset[Node]) -> bool:
         return False
     link.nodes.append(node)
     return True
+
+
+def is_gain(factor: object) -> TypeGuard[float]:
+    return isinstance(factor, int | float) and 0 < factor < math.inf
 
 
 def is_bias(link: Link, node: Node) -> bool:

@@ -39,6 +39,7 @@ class Op(NamedTuple):
     signatures: tuple[Signature, ...]
     piecewise_linear: bool = False  # and homogeneous, but for a bias or a constant term
     any_format: bool = False  # it computes the same in any memory format
+    fusable: bool = False  # it can be a layer of a fused run
     axes: tuple[str, ...] = ()  # the arguments that name the axes it works along
     last_axes: int = 0  # or it works along so many of the last ones
     slope: float | None = None  # a pointwise op's steepest, unless an argument sets it
@@ -150,11 +151,12 @@ for n in (1, 2, 3):
     define(f"avg_pool{n}d adaptive_avg_pool{n}d", Kind.MIX, **pooling)
     define(f"max_pool{n}d", Kind.MAX_POOL, F.max_pool2d_with_indices, **pooling)
     define(f"adaptive_max_pool{n}d", Kind.OTHER, F.adaptive_max_pool2d_with_indices, **pooling)
-    define(f"conv{n}d", Kind.CONV, last_axes=n + 1, **LINEAR)
+    define(f"conv{n}d", Kind.CONV, last_axes=n + 1, fusable=n < 3, **LINEAR)
     transposed = torch.ops.aten.conv_transpose1d.default  # they differ only in their defaults
     define(f"conv_transpose{n}d", Kind.CONV, transposed, last_axes=n + 1, **LINEAR)
-define("layer", Kind.CONV, LAYER, last_axes=3, **LINEAR)
-define("linear matmul", Kind.MATRIX, last_axes=1, **LINEAR)
+define("layer", Kind.CONV, LAYER, last_axes=3, fusable=True, **LINEAR)
+define("linear", Kind.MATRIX, last_axes=1, fusable=True, **LINEAR)
+define("matmul", Kind.MATRIX, last_axes=1, **LINEAR)
 
 STATISTICS = ("running_mean", "running_var")
 define("batch_norm", Kind.OTHER, updates=STATISTICS, updates_if="training", **FREE)

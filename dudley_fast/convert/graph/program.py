@@ -94,7 +94,7 @@ class Program:
                 v, g, bias, options = examples
                 layer = Layer(calls.geometry_of(v, options), link.slope, v, g, bias)
                 reports.append(fused_report(path, layer, example(node).dtype, link.gain))
-            elif call and (call.op.kind is Kind.CONV or call.op.name == "linear"):
+            elif call and (call.op.kind is Kind.CONV or call.op.fusable):
                 reports.append(LayerReport(path, call.op.name, str(as_link(node, self.effects))))
         return reports
 
