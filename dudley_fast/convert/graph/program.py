@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from ...autograd.linearised import constant_term, linearised, selecting_amax
+from ...autograd.linearised import constant_term, linearised_call, selecting_amax
 from ...specs import Layer
 from ..request import Finding, LayerReport, fused_report, listener, wants_closed_form
 from . import calls
@@ -71,18 +71,9 @@ class Program:
         self.forward = GraphModule(captured, graph).forward
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        outputs: list[Any] = []
-        if not (self.finding.closed_form and wants_closed_form()):
-            return tuple(self.forward(None, *inputs))
-
-        def network(x: Tensor, unit: Tensor) -> Any:
-            before, after = inputs[: self.source], inputs[self.source + 1 :]
-            outputs.extend(self.forward(unit, *before, x, *after))
-            return outputs[self.scores]
-
-        scores = linearised(network, inputs[self.source])
-        outputs[self.scores] = scores
-        return tuple(outputs)
+        if self.finding.closed_form and wants_closed_form():
+            return linearised_call(self.forward, inputs, self.source, self.scores)
+        return tuple(self.forward(None, *inputs))
 
     def reports(self, runs: Sequence[Sequence[Link]]) -> list[LayerReport]:
         links = {link.nodes[0]: link for run in runs for link in run}
