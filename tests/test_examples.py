@@ -46,6 +46,17 @@ def test_an_example_trains(name, run_example, monkeypatch):
     assert any(closed_forms) == (name != "audio")
 
 
+def test_wgan_gp_survives_an_input_gradient_of_zero(run_example, monkeypatch):
+    def zeroed(head):
+        for parameter in head.parameters():
+            parameter.detach().zero_()
+
+    monkeypatch.setattr("torch.nn.Linear.reset_parameters", zeroed)
+    losses = run_example("wgan_gp")
+    assert losses[0] == pytest.approx(10)
+    assert all(map(math.isfinite, losses))
+
+
 def test_the_dcgan_changes_two_lines_and_keeps_its_losses(run_example):
     before, after = run_example("dcgan_before"), run_example("dcgan_after")
     assert len(after) == 3
