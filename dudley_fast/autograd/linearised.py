@@ -32,7 +32,7 @@ from .engine import (
     without_autocast,
 )
 from .loss_scale import LossScale
-from .saved import for_tangent, restored_stages, save_for_tangent
+from .saved import for_tangent, restored, restored_stages, save, save_for_tangent
 from .schedule import (
     Plan,
     Stage,
@@ -151,7 +151,7 @@ class Linearised(Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, x: Tensor, g: Tensor, s: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, g, s)
+        save(ctx, x, g, s)
         return scores.clone()
 
     @staticmethod
@@ -159,7 +159,7 @@ class Linearised(Function):
     def backward(ctx: Any, d_scores: Tensor | None) -> Grads:
         if d_scores is None:
             return None, None, None, None
-        x, g, s = ctx.saved_tensors
+        x, g, s = restored(ctx)
         _, want_x, want_g, want_s = wanted_grads(ctx, (d_scores, x, g, s))
         c = d_scores.reshape(-1, *[1] * (x.ndim - 1))
         return (
