@@ -92,7 +92,7 @@ class Energy(nn.Sequential):
         return super().forward(x).mean((1, 2, 3))
 
 
-@pytest.mark.parametrize("name", ["chain", "chain in a function"])
+@pytest.mark.parametrize("name", ["chain", "chain in a function", "captured"])
 def test_a_score_that_relu_turned_off_drops_an_infinite_gradient(name):
     twin = (Energy if name == "captured" else nn.Sequential)(nn.Conv2d(3, 1, 4), nn.ReLU())
     fast, x = df.accelerate(copied(twin)), torch.randn(8, 3, 4, 4, requires_grad=True)

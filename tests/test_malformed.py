@@ -73,6 +73,15 @@ def test_a_saved_tensor_hook_may_change_strides(pack, loss_of):
     plain.assert_close(values, malformed.step(plain, loss_of, plain.twin(model), x), 1e-4)
 
 
+@pytest.mark.parametrize("loss_of", malformed.LOSSES)
+def test_an_input_that_is_released_before_the_backward_pass_is_refused(loss_of):
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    loss = loss_of(df, cases.tiny_critic(), x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been released"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("form", ["subclass", "negated"])
 def test_what_has_no_plain_memory_goes_to_pytorch(form):
     class Subclass(torch.Tensor):

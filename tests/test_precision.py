@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 
 import dudley_fast as df
 
-from .support import cases, plain
+from .support import cases, critics, plain
 
 
 def layer_results(layer, x, seed):
@@ -91,17 +92,49 @@ def test_the_critic_step_on_the_kernels(name, device, precision, launches):
     assert launches.count("tangent_seed") == 4
 
 
-@pytest.mark.parametrize("loss_scale", [2.0**-20, 2.0**16])
-def test_float16_r1_gradients_do_not_depend_on_the_loss_scale(loss_scale):
-    critic, x = cases.tiny_critic(), torch.randn(4, 3, 8, 8)
+def closed_form_critic(name):
+    """A model, and what `scores_and_r1` is given."""
+    if name == "captured":
+        up = nn.ConvTranspose2d(4, 4, 2, 2)  # it is not fused
+        model = df.accelerate(critics.Around(lambda m, x: m.up(x + m.conv(x).relu()), up=up))
+    else:
+        model = cases.tiny_critic()
+    return model, (lambda x: model(x)) if name == "chain in a function" else model
 
-    def grads(scale):
-        with torch.autocast("cpu", torch.float16):
+
+@pytest.mark.parametrize("name", ["chain", "chain in a function", "captured"])
+def test_float16_r1_gradients_do_not_depend_on_the_loss_scale(name):
+    (model, critic), x = closed_form_critic(name), torch.randn(4, 3, 8, 8)
+
+    def grads(scale, autocast=True):
+        with torch.autocast("cpu", torch.float16, autocast):
             r1 = df.scores_and_r1(critic, x)[1]
         assert r1.dtype == torch.float32
-        return [grad / scale for grad in plain.grads(r1.mean() * scale, critic.parameters())]
+        return [grad / scale for grad in plain.grads(r1.mean() * scale, model.parameters())]
 
-    plain.assert_close(grads(loss_scale), grads(1.0), tolerance=1e-6)
+    for loss_scale in (2.0**-20, 2.0**30):
+        plain.assert_close(grads(loss_scale), grads(1.0), tolerance=1e-6)
+    plain.assert_close(grads(1.0), grads(1.0, autocast=False), tolerance=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("further", ["a third order", "a penalty on a computed weight"])
+def test_gradients_that_enter_the_float16_closed_form_midway_keep_their_size(further):
+    model, x = closed_form_critic("captured")[0], torch.randn(4, 3, 8, 8)
+    nn.utils.weight_norm(model.conv)
+
+    def grads(autocast):
+        with torch.autocast("cpu", torch.float16, autocast):
+            loss = 4096 * df.scores_and_r1(model, x)[1].sum()
+        assert "Slopes" in cases.graph_nodes(loss)
+        if further == "a third order":
+            (slope,) = plain.grads(loss, [model.head.weight], create_graph=True)
+            loss = loss + slope.sum()
+        else:
+            loss = loss + model.conv.weight.sum()
+        return plain.grads(loss, model.parameters())
+
+    plain.assert_close(grads(True), grads(False), tolerance=0.05)
 
 
 def test_an_overflow_reaches_the_grad_scaler():

@@ -49,17 +49,6 @@ from .stack import differentiate_stages, gated, plan_for, sites_and_weights
 SUMS_AND_VIEWS = re.compile(r"(Sum|Mean|Amax|\w*View|Reshape\w*|Squeeze|Unsqueeze|Clone)Backward\d")
 
 
-def linearised(network: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-    source, wide = x.detach().requires_grad_(), torch.promote_types(x.dtype, torch.float32)
-    unit = torch.ones(len(x), dtype=wide, device=x.device, requires_grad=True)
-    scores = network(source, unit)
-    g, s = torch.autograd.grad(
-        scores, (source, unit), torch.ones_like(scores), create_graph=True, allow_unused=True
-    )
-    rerouted: Tensor = Linearised.apply(scores.detach(), x, g, s)
-    return rerouted
-
-
 def linearised_call(
     network: Callable[..., Sequence[Any]], inputs: Sequence[Any], source: int, scores: int
 ) -> tuple[Any, ...]:
