@@ -2,7 +2,7 @@
 
 from . import functional, models
 from .backends import use_backend
-from .convert import accelerate, explain, fold
+from .convert import accelerate, explain, fold, restore
 from .graphs import graphed
 from .lipschitz import NoKnownBound, critic_measures, lipschitz_bound
 from .loss import DudleyLoss
@@ -28,6 +28,7 @@ __all__ = [
     "lipschitz_bound",
     "models",
     "rename_weight_norm_keys",
+    "restore",
     "scores_and_r1",
     "use_backend",
 ]

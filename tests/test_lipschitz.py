@@ -285,7 +285,7 @@ def test_both_bounds_meet_the_true_constant_however_an_op_is_spelled(name):
         (lambda m, x: x @ F.dropout(m.matrix), "random values of dropout"),
         (random_through_a_view, "random values of uniform_"),
         (lambda m, x: (x.relu() + torch.rand(1)).log(), "^log needs"),
-        (lambda m, x: x * m.dice.random(), "random values"),
+        (lambda m, x: x * m.dice.random(), "Python's `random`"),
         (shuffled, "Python's `random`|could not be captured"),
         (lambda m, x: (x, types.SimpleNamespace(y=9 * x)), "returns a SimpleN|not be captured"),
     ],

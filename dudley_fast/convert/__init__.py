@@ -1,7 +1,7 @@
 """Running existing models on the fused ops."""
 
-from .accelerated import accelerate
+from .accelerated import accelerate, restore
 from .explain import explain
 from .fold import fold
 
-__all__ = ["accelerate", "explain", "fold"]
+__all__ = ["accelerate", "explain", "fold", "restore"]

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,15 +12,11 @@ from torch.nn.utils import parametrize
 from ..dispatch import is_traced
 from ..nn.keys import adopt_keys
 from ..nn.layers import WNLayer
-from .capture import Capture, CaptureError
-from .copying import allow_pickling, detach_into
-from .recognise import is_plain_sequence, original_class
-from .request import Finding, listener
-from .sequential import needs_no_capture, run_sequence
+from .copying import allow_pickling, detach_into, own_reduction, pickles_itself, reduce_parametrized
+from .recognise import is_accelerated, original_class
+from .running import CAPTURE, ROUTE, Route, fused_forward, route, unroute
 
 Model = TypeVar("Model", bound=nn.Module)
-
-CAPTURE = "_dudley_fast_capture"
 
 
 def accelerate(model: Model) -> Model:
@@ -30,19 +25,39 @@ def accelerate(model: Model) -> Model:
     Its parameters, state_dict keys, hooks and results stay as they were. What cannot be fused
     runs as before, and `explain` says which that is.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    inner = unwrapped(model)
+    inner = unwrapped(checked(model))
     if isinstance(inner, torch.jit.ScriptModule | torch.fx.GraphModule):
         return model
     if type(inner).forward is nn.Module.forward:  # a container
         accelerate_children(inner)
     else:
         rebase(inner, accelerated_class(original_class(inner)))
-        vars(inner).pop(CAPTURE, None)
     for module in inner.modules():
+        forget_graphs(module)
         allow_pickling(module)
     return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `accelerate` on `model` and on every module in it, in place, and returns it."""
+    for module in checked(model).modules():
+        if is_accelerated(module) or type(module).__reduce_ex__ is reduce_parametrized:
+            rebase(module, original_class(module))
+        forget_graphs(module)
+    return model
+
+
+def checked(model: Model) -> Model:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    return model
+
+
+def forget_graphs(module: nn.Module) -> None:
+    vars(module).pop(CAPTURE, None)
+    unroute(module)
+    if is_accelerated(module) and "forward" in vars(module):
+        route(module)  # a wrapper, such as that of Hugging Face's `prepare`, hides the class's own
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -56,15 +71,16 @@ def accelerate_children(model: nn.Module) -> None:
     for child in model.children():
         is_stock = original_class(child).__module__.startswith("torch.")
         holds_modules = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-        is_settled = isinstance(child, WNLayer) or CAPTURE in vars(child)
-        if (holds_modules or not is_stock) and not is_settled:
+        if (holds_modules or not is_stock) and not isinstance(child, WNLayer):
             accelerate(child)
 
 
 def rebase(module: nn.Module, kind: type) -> None:
     """Sets `module`'s class. That of its parametrizations stays on top, where torch expects it."""
     if parametrize.is_parametrized(module):
-        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+        members = dict(vars(type(module)))
+        members.pop("__reduce_ex__", None)  # that of `allow_pickling`
+        kind = type(type(module).__name__, (kind,), members)
     module.__class__ = kind
 
 
@@ -75,24 +91,36 @@ def blank(kind: type) -> Any:
 
 @functools.cache
 def accelerated_class(kind: Any) -> type:
-    plain_forward = kind.forward
-
-    @functools.wraps(plain_forward)
+    @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_traced():
-            return plain_forward(self, *args, **kwargs)
-        return fused_forward(self, plain_forward, args, kwargs)
+        if is_traced() or not is_accelerated(self):  # a wrapper may hold this past `restore`
+            return kind.forward(self, *args, **kwargs)
+        return fused_forward(self, kind.forward, args, kwargs)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> Any:
+        if pickles_itself(kind):
+            return own_reduction(self, kind, protocol)
         return blank, (kind,), self.__getstate__()
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
         detach_into(memo, self)
         if hasattr(kind, "__deepcopy__"):
-            return kind.__deepcopy__(self, memo)
-        replica = memo[id(self)] = object.__new__(type(self))
-        replica.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
+            replica = kind.__deepcopy__(self, memo)
+        elif pickles_itself(kind):
+            replica = copy._reconstruct(self, memo, *own_reduction(self, kind, 4))  # type: ignore[attr-defined]
+        else:
+            replica = memo[id(self)] = object.__new__(type(self))
+            replica.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
+        if isinstance(replica, nn.Module) and not is_accelerated(replica):
+            accelerate(replica)
+        if isinstance(vars(self).get(ROUTE), Route):
+            route(replica)
         return replica
+
+    def replicate(self: nn.Module) -> Any:
+        for module in self.modules():
+            unroute(module)  # a replica would share it, and call the module on the first device
+        return kind._replicate_for_data_parallel(self)
 
     def load(self: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, module in self.named_modules():
@@ -108,34 +136,6 @@ def accelerated_class(kind: Any) -> type:
         "__reduce_ex__": reduce,
         "__deepcopy__": deepcopy,
         "_load_from_state_dict": load,
+        "_replicate_for_data_parallel": replicate,
     }
     return type(kind.__name__, (kind,), members)
-
-
-def fused_forward(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def as_it_is() -> Any:
-        if is_sequence:
-            return run_sequence(model, args[0])
-        return forward(model, *args, **kwargs)
-
-    is_sequence = len(args) == 1 and not kwargs and is_plain_sequence(model, ignore_hooks=True)
-    if is_sequence and (work := needs_no_capture(model, args[0])):
-        return work()
-    # Dynamo stands aside for dispatch modes, and is not made for DataParallel's threads.
-    if torch._C._len_torch_dispatch_stack() or getattr(model, "_is_replica", False):
-        return as_it_is()
-
-    capture = vars(model).get(CAPTURE) or Capture()
-    vars(model)[CAPTURE] = capture
-    failure = capture.failure
-    if failure is None:
-        try:
-            return capture(model, forward, args, kwargs)
-        except CaptureError as error:
-            failure = f"{type(model).__name__}.forward could not be captured: {error}"
-        accelerate_children(model)
-    if (heard := listener()) is not None:
-        heard.append((model, Finding([], False, failure)))
-    result = as_it_is()
-    capture.failure = failure  # only now, because bad input fails the capture too
-    return result

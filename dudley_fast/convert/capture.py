@@ -1,75 +1,100 @@
-"""Captures a module's forward pass with Dynamo, and runs the rewritten graph.
+"""Runs a function's rewritten graphs, and captures new ones at the pace that `pacing` allows."""
 
-Dynamo's guards are what keep results right: it captures anew when a shape that the code branches
-on, an attribute, a mode or a hook has changed, and it replays the code's side effects.
-"""
-
-import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from .graph import Program
+from .breaks import CaptureError
+from .graph import Program, calls
+from .meaning import Watch
+from .pacing import Pace
+from .recognise import is_committee
 from .request import Finding, listener
+from .tracing import compiled_entry
 
-SETTINGS = {
-    # Training and eval, with and without gradients, for several sets of shapes.
-    "recompile_limit": 32,
-    # By default, a hook added or a parameter frozen after the capture would go unnoticed.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    # This would cut the graph at DDP's buckets.
-    "optimize_ddp": False,
-    "suppress_errors": False,
-}
 
-serial_numbers = itertools.count()
-executed: ContextVar[list[Finding]] = ContextVar("dudley_fast_executed")
+class Call(NamedTuple):
+    owner: nn.Module  # layers are named from here
+    capture: "Capture"
+    findings: list[Finding]
+
+
+current: ContextVar[Call] = ContextVar("dudley_fast_call")
+
+
+class Postponed(Exception):
+    """The call fits no graph, and none is to be captured now. Nothing has run yet."""
 
 
 def rewrite(captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    owner, capture, _ = current.get()
+    if listener() is not None:
+        name_modules(captured, owner)
     program = Program(captured, inputs)
+    fuses = any(node.target is calls.fused for node in program.graph.nodes)
+    capture.is_idle = not (fuses or capture.pace.graphs)
+    capture.pace.note_graph()
 
     def run(*inputs: Any) -> Sequence[Any]:
-        executed.get().append(program.finding)
+        current.get().findings.append(program.finding)
         return program(*inputs)
 
     return run
 
 
-def entry(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return forward(model, *args, **kwargs)
+def name_modules(captured: GraphModule, owner: nn.Module) -> None:
+    """Dynamo names a module after the variable that held it."""
+    paths = {str(id(module)): name for name, module in owner.named_modules()}
+    for node in captured.graph.nodes:
+        stack = node.meta.get("nn_module_stack", {})
+        for key, (_, kind) in stack.items():
+            if (path := paths.get(key.partition("@")[0])) is not None:
+                stack[key] = f"L['model'].{path}", kind
 
 
-class CaptureError(Exception):
-    """Nothing has run yet, so the module can still run as it is."""
-
-    def __init__(self, error: Exception) -> None:
-        lines = str(getattr(error, "inner_exception", error)).strip().splitlines() or [repr(error)]
-        # The first line is only a heading where the module's own code has raised.
-        details = [line.partition("got ")[2] for line in lines if "fake tensors" in line]
-        super().__init__(next(filter(None, details), lines[0]))
+def before_capture() -> None:
+    owner, capture, _ = current.get()
+    if not capture.is_due and (reason := capture.pace.reason_to_wait(is_committee(owner))):
+        raise Postponed(reason)
 
 
-def compiled_entry(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    # Dynamo keeps graphs, limits and shape statistics by code object and by name.
-    code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
-    own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-    compiled = torch.compile(own_entry, backend=backend, fullgraph=True, dynamic=dynamic)
-    weakref.finalize(compiled, forget, own_entry).atexit = False
-    return compiled
+class Capture:
+    """One function's graphs."""
 
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self.watch = Watch()
+        self.compiled: Callable[..., Any] | None = None
+        self.is_due = False  # a failed capture is being tried again
+        self.is_idle = False  # it had nothing to fuse
 
-def forget(function: FunctionType) -> None:
-    """Dynamo's cache lies outside the garbage collector's sight."""
-    torch._C._dynamo.eval_frame.reset_code(function.__code__)
+    def __call__(
+        self, owner: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """`function(*args, **kwargs)`, or else `Postponed` or `CaptureError`."""
+        pace = self.pace
+        pace.note_call(args)
+        if pace.by_members:
+            raise Postponed
+        self.is_due = pace.failed and not pace.graphs
+        if self.is_due and not pace.is_due():
+            raise Postponed  # there is no graph to look for
+        if self.compiled is None or not self.watch.holds():
+            self.watch = Watch()
+            self.compiled = compiled_entry(rewrite, self.watch, before_capture)
+        token = current.set(call := Call(owner, self, []))
+        try:
+            result = self.compiled(args[0], function, args[1:], kwargs)
+        finally:
+            current.reset(token)
+        self.is_idle |= not pace.graphs
+        if (heard := listener()) is not None:
+            heard += [(owner, finding) for finding in call.findings]
+        return result
 
 
 class Captured(NamedTuple):
@@ -89,10 +114,10 @@ def captured_graph(model: nn.Module, x: Tensor) -> Captured:
 
         return run
 
-    compiled = compiled_entry(keep, dynamic=False)
     try:
-        with torch._dynamo.config.patch(SETTINGS):
-            result = compiled(model, called_on_a_copy, (x,), {})
+        result = compiled_entry(keep, Watch(), dynamic=False)(model, called_on_a_copy, (x,), {})
+    except CaptureError:
+        raise
     except Exception as error:
         raise CaptureError(error) from error
     graph, inputs, outputs = calls.pop()  # Dynamo keeps `keep` for good
@@ -102,33 +127,3 @@ def captured_graph(model: nn.Module, x: Tensor) -> Captured:
 
 def called_on_a_copy(model: nn.Module, x: Tensor) -> Any:
     return model(x.clone())  # so that even a model with no ops has a graph, and may write to x
-
-
-class Capture:
-    """One module's graphs. A copy starts afresh."""
-
-    def __init__(self) -> None:
-        self.compiled: Callable[..., Any] | None = None
-        self.failure: str | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def __call__(
-        self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        self.compiled = self.compiled or compiled_entry(rewrite)
-        findings: list[Finding] = []
-        token = executed.set(findings)
-        try:
-            with torch._dynamo.config.patch(SETTINGS):
-                result = self.compiled(model, forward, args, kwargs)
-        except Exception as error:
-            if findings:
-                raise
-            raise CaptureError(error) from error
-        finally:
-            executed.reset(token)
-        if (heard := listener()) is not None:
-            heard += [(model, finding) for finding in findings]
-        return result

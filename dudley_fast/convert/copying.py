@@ -1,6 +1,8 @@
 """Lets modules under torch's weight norms be copied and pickled, which torch itself refuses."""
 
 import copy
+import copyreg
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +28,34 @@ def copied(model: Model) -> Model:
     return copy.deepcopy(model, memo)
 
 
+def pickles_itself(kind: Any) -> bool:
+    return (
+        kind in copyreg.dispatch_table
+        or kind.__reduce_ex__ is not object.__reduce_ex__
+        or kind.__reduce__ is not object.__reduce__
+    )
+
+
+def as_instance_of(kind: type, module: nn.Module) -> Any:
+    """A twin of `module` that shares its attributes."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(module))
+    return twin
+
+
+def own_reduction(module: nn.Module, kind: type, protocol: int) -> Any:
+    """What `module` would be pickled as, if its class were still `kind`."""
+    twin = as_instance_of(kind, module)
+    reducer = copyreg.dispatch_table.get(kind)
+    reduction = reducer(twin) if reducer else twin.__reduce_ex__(protocol)
+    if isinstance(reduction, str) or not getattr(reduction[0], "__name__", "").startswith(
+        "__newobj"
+    ):
+        return reduction
+    # Pickle would hold these two functions to the class that `module` has now.
+    return functools.partial(reduction[0]), *reduction[1:]
+
+
 def allow_pickling(module: Any) -> None:
     if parametrize.is_parametrized(module):
         kind: Any = type(module)  # torch makes one for each module
@@ -43,8 +73,7 @@ def old_key_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 def reduce_parametrized(module: Any, protocol: int) -> tuple[Any, ...]:
-    plain: Any = object.__new__(parametrize.type_before_parametrizations(module))
-    vars(plain).update(vars(module))
+    plain = as_instance_of(parametrize.type_before_parametrizations(module), module)
     return parametrized, (plain, list(module.parametrizations))
 
 

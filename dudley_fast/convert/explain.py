@@ -67,8 +67,9 @@ def explain(critic: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanat
     if not findings and is_accelerated(model):
         reason = "none of its layers ran fused"
     closed_form = False
+    broken = {module for module, finding in findings if finding.breaks}
     for module, finding in findings:
-        if finding.closed_form:
+        if finding.closed_form and module not in broken:
             where = "" if module is model else f"in {names[module]}, "
             closed_form, reason = True, where + finding.reason
     failures = [finding.reason for _, finding in findings if not finding.layers]

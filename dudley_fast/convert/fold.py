@@ -10,9 +10,10 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import reference
 from ..nn.layers import WNConv, WNLayer
-from .accelerated import CAPTURE, unwrapped
+from .accelerated import unwrapped
 from .copying import copied, old_key_hooks
 from .recognise import normalised_weight, original_class
+from .running import CAPTURE
 
 
 def fold(model: nn.Module) -> nn.Module:

@@ -1,11 +1,16 @@
 """What a single module computes, where that is certain.
 
-Types must match exactly and hooks must be absent, since a subclass or a hook can do anything.
+Types must match exactly, and hooks and patches must be absent, since any of those can do anything.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils import parametrize
@@ -28,6 +33,18 @@ INPUT_DIMENSIONS: dict[type, int] = {
     WNConv2d: 4,
 }
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
+METHODS = ("__call__", "_call_impl", "forward", "_conv_forward")
+# The functions that stock modules call by name, and that a patch may therefore replace.
+FUNCTIONS: dict[type, tuple[Any, str]] = {
+    nn.ConvTranspose2d: (F, "conv_transpose2d"),
+    nn.BatchNorm2d: (F, "batch_norm"),
+    nn.ReLU: (F, "relu"),
+    nn.LeakyReLU: (F, "leaky_relu"),
+    nn.Dropout: (F, "dropout"),
+    nn.Dropout1d: (F, "dropout1d"),
+    nn.Dropout2d: (F, "dropout2d"),
+    _WeightNorm: (torch, "_weight_norm"),
+}
 
 
 def original_class(module: nn.Module) -> Any:
@@ -47,13 +64,59 @@ def is_bare(module: nn.Module, allowed_pre_hooks: int = 0) -> bool:
         or module._forward_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in vars(module)
+        or not vars(module).keys().isdisjoint(METHODS)
         or _has_any_global_hook()
     )
 
 
+def is_unpatched(kind: Any) -> bool:
+    """Whether one of torch's classes, or of ours, still runs the code that it came with."""
+    home = FUNCTIONS.get(kind)
+    methods = kind.__call__, kind._call_impl, kind.forward, getattr(kind, "_conv_forward", None)
+    return are_genuine(kind, methods, home and getattr(*home)) and has_stock_convs()
+
+
+def has_stock_convs() -> bool:
+    """Nothing is fused under a patch of these, since our back ends call them for other purposes."""
+    return F.conv2d is torch.conv2d and F.conv1d is torch.conv1d and F.linear is torch._C._nn.linear
+
+
+@functools.lru_cache(maxsize=256)
+def are_genuine(kind: type, methods: tuple[Any, ...], function: Any) -> bool:
+    """By where the code was written, since a patch may be older than this module."""
+    homes = {(base.__module__, base.__name__) for base in kind.__mro__}
+    if not all(origin(method) in homes for method in methods if method is not None):
+        return False
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == FUNCTIONS[kind][1]
+    return function is None or origin(function) == (F.__name__, FUNCTIONS[kind][1])
+
+
+def origin(function: Any) -> tuple[str, str] | None:
+    """The module and the outermost definition that hold its code, whatever `wraps` says."""
+    if not isinstance(function, FunctionType):
+        return None
+    return function.__globals__.get("__name__", ""), function.__code__.co_qualname.split(".")[0]
+
+
 def is_a(module: nn.Module, *kinds: type) -> bool:
-    return type(module) in kinds and is_bare(module)
+    return type(module) in kinds and is_bare(module) and is_unpatched(type(module))
+
+
+def may_fuse(module: nn.Module) -> bool:
+    """Whether `module` is, or holds, anything like a layer whose call could be captured."""
+    kind = original_class(module)
+    if kind.forward is nn.Module.forward or isinstance(module, WNLayer):
+        return False
+    if kind.__module__.startswith("torch.") and not isinstance(module, nn.Sequential):
+        return kind in INPUT_DIMENSIONS
+    return any(tensor.ndim > 1 for tensor in itertools.chain(module.parameters(), module.buffers()))
+
+
+def is_committee(model: nn.Module) -> bool:
+    """Whether `model` holds several blocks that are worth capturing one by one."""
+    members = (m for m in model.modules() if original_class(m) not in INPUT_DIMENSIONS)
+    return sum(may_fuse(member) for member in members if member is not model) > 1
 
 
 def is_identity(module: nn.Module) -> bool:
@@ -89,6 +152,9 @@ def weight_of(module: Any, dimensions: int) -> tuple[Tensor, Tensor | None] | No
     if "parametrizations" in module._modules:
         if pair is None or len(module.parametrizations) > 1 or not is_bare(module):
             return None
+        steps = module.parametrizations["weight"]
+        if not (is_bare(steps) and is_a(steps[0], _WeightNorm)):
+            return None
     elif not is_bare(module, allowed_pre_hooks=int(pair is not None)):
         return None
     if pair is not None:
@@ -103,6 +169,7 @@ def as_layer(module: Any, dimensions: int) -> Layer | None:
     kind = type(module) if type(module) in INPUT_DIMENSIONS else original_class(module)
     if (
         INPUT_DIMENSIONS.get(kind) != dimensions
+        or not is_unpatched(kind)
         or (weight := weight_of(module, dimensions)) is None
     ):
         return None
@@ -133,6 +200,7 @@ def is_plain_sequence(module: nn.Module, ignore_hooks: bool = False) -> bool:
         and kind.forward is nn.Sequential.forward
         and kind.__iter__ is nn.Sequential.__iter__
         and kind.__call__ is nn.Module.__call__
+        and is_unpatched(nn.Sequential)
         and (ignore_hooks or is_bare(module))
     )
 

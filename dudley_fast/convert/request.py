@@ -19,12 +19,24 @@ class LayerReport(NamedTuple):
     backend: str | None = None  # if it is fused
 
 
+class Break(NamedTuple):
+    """A line that runs as it is, between graphs."""
+
+    file: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.file}:{self.line})"
+
+
 class Finding(NamedTuple):
     """How one accelerated module ran."""
 
     layers: list[LayerReport]
     closed_form: bool
     reason: str
+    breaks: tuple[Break, ...] = ()
 
 
 class Request(NamedTuple):

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from .. import checks
 from ..convert.accelerated import unwrapped
-from ..convert.capture import Captured, CaptureError, captured_graph
+from ..convert.breaks import CaptureError
+from ..convert.capture import Captured, captured_graph
 from ..convert.copying import copied
 from .propagation import LayerBound, Propagation
 from .rules import NoKnownBound
@@ -104,14 +104,11 @@ def captured_call(model: nn.Module, x: Tensor) -> Captured:
     what = f"{type(model).__name__} on one sample of shape {tuple(x.shape[1:])}"
     strangers: list[str] = []
     nn.Module.register_forward_hook(model, lambda _, inputs, output: tensors_in(output, strangers))
-    dice = random.getstate()
     try:
         with torch.enable_grad():
             captured = captured_graph(model, x)
     except CaptureError as error:
         raise NoKnownBound(what, f"could not be captured: {error}") from error
-    if random.getstate() != dice:
-        raise NoKnownBound(what, "draws from Python's `random`")
     if strangers:
         why = "return tensors, in tuples, lists, dicts or dataclasses"
         raise NoKnownBound(what, f"returns a {strangers[0]}, which may hide outputs: {why}")

@@ -1,0 +1,179 @@
+"""Holds Dynamo to Python's meaning while it traces for us.
+
+Left to itself, it draws from `random` once, answers `np.random` from torch's generator, looks
+through caches, drops a Function's second order, and misses a method that is replaced later.
+"""
+
+import inspect
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+# What these modules answer differs from one call to the next.
+FICKLE_MODULES = {
+    "random": "it draws from Python's `random`",
+    "numpy.random": "it draws from `np.random`",
+    "time": "it reads the clock",
+    "datetime": "it reads the clock",
+}
+# These cache pure functions only.
+TRUSTED_CACHES = ("torch", "einops", "dudley_fast")
+NUMPY_NUMBERS = (np.float64, np.float32, np.int64, np.int32)
+NUMPY_REDUCTIONS = (np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
+
+
+def objection_to(value: Any) -> str | None:
+    """Why code that uses `value` must run as it is."""
+    if type(value) in (MethodType, BuiltinMethodType) and value.__self__ is not None:
+        value = value.__self__
+    kind = type(value)
+    if issubclass(kind, type) and issubclass(value, torch.autograd.Function):
+        return f"it calls {value.__name__}, a custom autograd Function"
+    if issubclass(kind, nn.RNNBase):
+        return f"it calls {kind.__name__}, a recurrent layer"
+    if issubclass(kind, random.Random):
+        return FICKLE_MODULES["random"]
+    if value is os.environ or value is os.getenv:
+        return "it reads an environment variable"
+    if value is checkpoint:
+        return "it calls a checkpoint"
+    if kind is ModuleType:
+        home = value.__name__
+    else:
+        is_code = kind in (type, FunctionType) or kind.__name__.startswith("cython_function")
+        home = (value if is_code else kind).__module__
+    return next((why for n, why in FICKLE_MODULES.items() if f"{home}.".startswith(f"{n}.")), None)
+
+
+class Watch:
+    """The functions that graphs have taken in, under the names by which Python finds them."""
+
+    def __init__(self) -> None:
+        self.functions: dict[tuple[int, str], tuple[Any, str, Any, CodeType | None]] = {}
+
+    def add(self, owner: Any, name: str) -> None:
+        function = getattr(owner, name)
+        self.functions[id(owner), name] = owner, name, function, getattr(function, "__code__", None)
+
+    def holds(self) -> bool:
+        for owner, name, function, code in self.functions.values():
+            now: Any = getattr(owner, name, None)
+            if now is not function or (code is not None and now.__code__ is not code):
+                return False
+        return True
+
+
+class Trace:
+    """What Dynamo met in one frame."""
+
+    def __init__(self) -> None:
+        self.objection: Exception | None = None
+        self.modules: list[nn.Module] = []
+        self.functions: list[Any] = []
+        self.code: list[CodeType] = []
+
+    def refuse(self, reason: str) -> NoReturn:
+        error = torch._dynamo.exc.Unsupported(reason)
+        self.objection = self.objection or error  # Dynamo may catch it and go on
+        raise error
+
+    def wrap(self, original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        """Sees each value that the traced code reads."""
+        if reason := objection_to(value):
+            self.refuse(reason)
+        if type(value) in NUMPY_NUMBERS and value == value:
+            builder.install_guards(torch._dynamo.guards.GuardBuilder.EQUALS_MATCH)
+            return torch._dynamo.variables.ConstantVariable.create(value.item())
+        self.code = builder.tx.output.tracing_context.traced_code
+        if inspect.isroutine(value):
+            self.functions.append(value)
+        elif issubclass(type(value), nn.Module):
+            self.modules.append(value)
+        return original(builder, value)
+
+    def call_wrapper(self, original: Callable[..., Any], variable: Any, *call: Any) -> Any:
+        function = variable.wrapper_obj
+        package = str(getattr(function, "__module__", "")).partition(".")[0]
+        if hasattr(function, "cache_info") and package not in TRUSTED_CACHES:
+            self.refuse(f"it calls {function.__name__}, whose results are cached")
+        return original(variable, *call)
+
+    def call_numpy(
+        self, original: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """A number that NumPy computes from constants is a constant."""
+        function = variable.value
+        is_pure = isinstance(function, np.ufunc) or function in NUMPY_REDUCTIONS + NUMPY_NUMBERS
+        if is_pure and not kwargs and all(arg.is_python_constant() for arg in args):
+            result = function(*(arg.as_python_constant() for arg in args))
+            if type(result) in NUMPY_NUMBERS:
+                return torch._dynamo.variables.ConstantVariable.create(result.item())
+        return original(variable, tx, args, kwargs)
+
+    def add_to(self, watch: Watch) -> None:
+        traced = set(self.code)
+        for module in self.modules:
+            for name, member in vars(module).items():
+                if type(member) is MethodType:
+                    watch.add(module, name)
+        for kind in set(map(type, self.modules)):
+            names = {"__call__", "_call_impl"} | {
+                name
+                for base in kind.__mro__
+                for name, member in vars(base).items()
+                if type(member) is FunctionType and member.__code__ in traced
+            }
+            for name in names:
+                if type(getattr(kind, name)) is FunctionType:
+                    watch.add(kind, name)
+        for function in self.functions:
+            name = getattr(function, "__name__", "")
+            for space in (torch, F):
+                if vars(space).get(name) is function:
+                    watch.add(space, name)
+
+
+@contextmanager
+def routed(owner: type, name: str, detour: Callable[..., Any]) -> Iterator[None]:
+    original = vars(owner)[name]
+
+    def method(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        return detour(original, variable, *args, *kwargs.values())
+
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def faithful_trace(watch: Watch) -> Iterator[None]:
+    """Dynamo is changed only while this holds its lock, so no other compilation sees it."""
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.variables.builder import VariableBuilder
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+    from torch._dynamo.variables.misc import NumpyVariable
+
+    trace = Trace()
+    with compile_lock, ExitStack() as stack:
+        stack.enter_context(routed(VariableBuilder, "_wrap", trace.wrap))
+        stack.enter_context(routed(NumpyVariable, "call_function", trace.call_numpy))
+        stack.enter_context(
+            routed(WrapperUserFunctionVariable, "call_function", trace.call_wrapper)
+        )
+        try:
+            yield
+        finally:
+            if trace.objection is not None:
+                raise trace.objection
+    trace.add_to(watch)

@@ -1,0 +1,75 @@
+"""Dynamo, set up to capture one function whole or not at all.
+
+Its guards are what keep results right: it captures anew when a shape that the code branches on, an
+attribute, a mode or a hook has changed, and it replays the code's side effects.
+"""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.distributions import Distribution
+
+from .breaks import CaptureError
+from .meaning import Watch, faithful_trace
+
+SETTINGS = {
+    # `pacing` decides how many graphs there are.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    # By default, a hook added or a parameter frozen after the capture would go unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    # This would cut the graph at DDP's buckets.
+    "optimize_ddp": False,
+    "suppress_errors": False,
+}
+
+serial_numbers = itertools.count()
+
+
+def entry(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return forward(model, *args, **kwargs)
+
+
+def compiled_entry(
+    backend: Callable[..., Any],
+    watch: Watch,
+    before_capture: Callable[[], None] = lambda: None,
+    dynamic: bool | None = None,
+) -> Callable[..., Any]:
+    """An `entry` with graphs of its own, which are right for as long as `watch` holds."""
+    # Dynamo keeps graphs, limits and shape statistics by code object and by name.
+    code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
+    own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
+    validates = Distribution._validate_args
+    context: Any = torch._dynamo.optimize(backend, nopython=True, dynamic=dynamic)
+    Distribution.set_default_validate_args(validates)  # which Dynamo turns off for the process
+    if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE
+        return entry
+    convert = context.callback
+
+    def on_miss(frame: Any, *args: Any) -> Any:
+        if frame.f_code is not code:
+            return convert(frame, *args)
+        before_capture()
+        try:
+            with torch._dynamo.config.patch(SETTINGS), faithful_trace(watch):
+                return convert(frame, *args)
+        except Exception as error:
+            raise CaptureError(error) from error
+
+    on_miss._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = on_miss
+    compiled: Callable[..., Any] = context(own_entry)
+    weakref.finalize(compiled, forget, own_entry).atexit = False
+    return compiled
+
+
+def forget(function: FunctionType) -> None:
+    """Dynamo's cache lies outside the garbage collector's sight."""
+    torch._C._dynamo.eval_frame.reset_code(function.__code__)
