@@ -74,7 +74,7 @@ struct Canvas {
     each_run(
         {p.sample, p.first, p.end + reach},
         DUDLEY_LAMBDA(Index to, Index from, Index step, Index count) {
-          if (step == 2 && count > kLanes)
+          if (step == 2 && count >= kLanes)
             return copy_every_other(image + from, canvas + to, count, Lanes{});
           copy_strided(image + from, step, canvas + to, 1, count);
         });
@@ -87,17 +87,15 @@ struct Canvas {
         });
   }
 
-  // Of more than a vector. The last one is read from a float earlier, to stay inside the image.
+  // Of at least a vector. The second load starts a float early, to stay inside the image.
   template <int... kLane>
   static DUDLEY_INLINE void copy_every_other(const float* source, float* target, Index count,
                                              std::integer_sequence<int, kLane...>) {
-    const Index last = count - kLanes;
-    for (Index k = 0; k < last; k += kLanes) {
-      const float* pairs = source + 2 * k;
-      store(target + k, DUDLEY_PICK(load(pairs), load(pairs + kLanes), (2 * kLane)...));
+    for (Index k = 0; k < count; k += kLanes) {
+      const Index at = least(k, count - kLanes);
+      const Vec low = load(source + 2 * at), high = load(source + 2 * at + kLanes - 1);
+      store(target + at, DUDLEY_PICK(low, high, (2 * kLane + 2 * kLane / kLanes)...));
     }
-    const float* pairs = source + 2 * last - 1;
-    store(target + last, DUDLEY_PICK(load(pairs), load(pairs + kLanes), (2 * kLane + 1)...));
   }
 
   static DUDLEY_INLINE void copy_strided(const float* source, Index source_step, float* target,

@@ -19,20 +19,25 @@ struct Product {
   Index c_row;
   Index depth;
   bool accumulates;
+  Index b_ahead;  // to a later product's `b`, which is prefetched
 };
 
 template <int kRows, int kVectors>
 DUDLEY_INLINE void multiply_tile(const Product& p, Index first) {
   Vec sums[kRows][kVectors] = {};
-  const float *a = p.a + first * p.a_row, *b = p.b;
-  const Index a_row = p.a_row, a_step = p.a_step, b_step = p.b_step;
-  _Pragma("GCC unroll 4") for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
+  // A pointer for each four rows, so that all their addresses fit the registers.
+  const float *a[(kRows + 3) / 4], *b = p.b;
+  const Index a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, b_ahead = p.b_ahead;
+  DUDLEY_UNROLL for (int row = 0; row < kRows; row += 4) a[row / 4] = p.a + (first + row) * a_row;
+  _Pragma("GCC unroll 4") for (Index k = p.depth; k > 0; --k, b += b_step) {
     Vec columns[kVectors];
     DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+    DUDLEY_UNROLL for (int at = 0; at < kVectors * kLanes; at += 16) prefetch(b, b_ahead + at);
     DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
-      const float factor = a[row * a_row];
+      const float factor = a[row / 4][row % 4 * a_row];
       DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
     }
+    DUDLEY_UNROLL for (const float*& four : a) four = opaque(four + a_step);
   }
   float* c = p.c + first * p.c_row;
   const Index c_row = p.c_row;

@@ -46,7 +46,7 @@ struct Panels {
   void multiply_plane(Planes<const float> rows, Index count, int product, const float* b,
                       Index columns, Planes<float> sums) const {
     multiply({rows.values + product * rows.plane, rows.stride, 1, b, kPanel,
-              sums.values + product * sums.plane, sums.stride, depth, false},
+              sums.values + product * sums.plane, sums.stride, depth, false, matrix},
              count, columns);
   }
 };

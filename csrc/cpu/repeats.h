@@ -27,22 +27,21 @@ DUDLEY_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
 // A weighted sum of each of `count` pixels of `width` floats, which is at least a vector. The
 // weights are so large that it overflows for any values whose transforms might.
 template <class PixelAt>
-void fingerprint(PixelAt pixel_at, Index count, Index width, float* out) {
+void fingerprint(PixelAt pixel_at, Index count, Index width, Index ahead, float* out) {
   Vec weights;
   for (int lane = 0; lane < kLanes; ++lane) weights[lane] = 1e22f / (lane + 2.718282f);
   for (Index first = 0; first < count; first += kLanes) {
-    Vec sums[kLanes];
-    DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
-      const float* pixel = pixel_at(least(first + row, count - 1));
-      const float* ahead = pixel_at(least(first + row + 2 * kLanes, count - 1));
-      Vec sum = load(pixel + width - kLanes);
-      prefetch(ahead, width - kLanes);
-      for (Index k = 0; k < width - kLanes; k += kLanes) {
-        prefetch(ahead, k);
-        sum = sum * -0.9973f + load(pixel + k);
+    const float* pixels[kLanes];
+    Vec sums[kLanes] = {};
+    for (int row = 0; row < kLanes; ++row) pixels[row] = pixel_at(least(first + row, count - 1));
+    for (Index k = 0; k < width; k += kLanes) {
+      const Index at = least(k, width - kLanes);
+      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
+        prefetch(pixels[row], at + ahead);
+        sums[row] = sums[row] * -0.9973f + load(pixels[row] + at);
       }
-      sums[row] = sum * weights;
     }
+    DUDLEY_UNROLL for (Vec& sum : sums) sum *= weights;
     store(out + first, sum_each(sums) + 0.f);  // which turns -0 into 0
   }
 }
@@ -114,15 +113,15 @@ struct RepeatFinder {
       const float* image = source + item / groups * w.source.size + item % groups * width;
       Word *pixels = reinterpret_cast<Word*>(buffers[1]), *labels = records + item * record;
       Repeats& repeats = found[item] = {Repeats::kLabelled, 0, labels, labels + w.count};
+      const Index across = w.step * w.source.channels, down = across * w.source.width;
       const auto label_grid = [&](Index count, auto pixel_at) {
         if (repeats.verdict != Repeats::kLabelled) return;
-        fingerprint(pixel_at, count, width, buffers[4]);
+        fingerprint(pixel_at, count, width, round_up(4096, down), buffers[4]);
         repeats.verdict = label_pixels(pixel_at, count, buffers[4], buffers[0], pixels);
       };
       // Windows are a step apart, so if any are equal, so are pixels of this coarser grid.
       if (w.step > 1) {
         const Word columns = ceil_div(w.source.width, w.step);
-        const Index across = w.step * w.source.channels, down = across * w.source.width;
         label_grid(ceil_div(w.source.height, w.step) * columns,
                    [=](Word k) { return image + k / columns * down + k % columns * across; });
       }

@@ -49,7 +49,8 @@ struct WeightGrad {
           const float* b = deltas.values + product * deltas.plane;
           for (Index k = 0; k < filters.count; k += kPanel) {
             float* target = sums + k / kPanel * panel_size + product * sums_plane;
-            multiply({a, 1, in.stride, b + k, deltas.stride, target, kPanel, count, first > begin},
+            multiply({a, 1, in.stride, b + k, deltas.stride, target, kPanel, count, first > begin,
+                      deltas.plane},
                      cells * slice.count, filters.count - k);
           }
           if (d_bias && product == Scheme::kSumProduct) {
