@@ -42,25 +42,6 @@ class Stage(NamedTuple):
     kept: Tensor | None  # the layer's input, or its delta: the factor that backward cannot remake
 
 
-def stage_tensors(stages: Sequence[Stage]) -> list[Tensor | None]:
-    """For `save_for_backward`, which frees them in time and lets checkpointing drop them."""
-    return [
-        tensor
-        for layer, filters, _, mask, kept in stages
-        for tensor in (layer.v, layer.g, layer.bias, *filters, mask, kept)
-    ]
-
-
-def restored_stages(plan: Plan, size: Size, tensors: Sequence[Tensor]) -> list[Stage]:
-    stages, count = [], len(tensors) // len(plan.shapes)
-    for k, (geometry, slope) in enumerate(plan.shapes):
-        v, g, bias, weight, *forms, mask, kept = tensors[k * count : (k + 1) * count]
-        layer = Layer(geometry, slope, v, g, bias)
-        stages.append(Stage(layer, Filters(weight, *forms), size, mask, kept))
-        size = geometry.output_size(size)
-    return stages
-
-
 def forward_pass(
     plan: Plan,
     layers: Sequence[Layer],
