@@ -335,3 +335,23 @@ def test_captured_critics_on_the_kernels(name, device, launches):
     scores, r1 = plain.scores_and_r1(twin, x)
     plain.assert_close(ours, plain.grads(scores.sin().sum() + r1.sum(), twin.parameters()), 1e-4)
     assert {"conv_forward", "conv_input_grad", "conv_weight_grad"} <= set(launches)
+
+
+def test_a_difference_of_relus_keeps_its_gradient_where_it_is_zero():
+    class Difference(Around):
+        def forward(self, x):
+            y = self.first(x).relu()
+            return (y[:, 0, 0, 0] - y[:, 0, 1, 1]) + (y[:, 1, 0, 0] + -1 * y[:, 1, 1, 1])
+
+    model = Difference(None)
+    nn.init.ones_(model.first.bias)
+    fast, twin = pair(model)
+    assert "Slopes" in compare(fast, twin, torch.zeros_like(images(), requires_grad=True))
+
+
+def test_a_bias_that_is_too_long_raises_as_in_eager():
+    fast, twin = pair(Around(lambda m, x: x))
+    for model in (twin, fast):
+        model.head.bias = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        with pytest.raises(RuntimeError, match="size"):
+            df.scores_and_r1(model, images(4))

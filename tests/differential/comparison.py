@@ -31,6 +31,12 @@ def with_r1(critic, x, library, hidden=False, weight=1):
     return {"output": scores, "r1": r1}, weighted_sum(scores) + penalty if weight else penalty
 
 
+def with_a_root(critic, x, library):
+    """The loss's gradient is not finite at a score of 0, which a last ReLU must hide."""
+    scores, r1 = library.scores_and_r1(critic, x)
+    return {"output": scores, "r1": r1}, weighted_sum(scores.abs().sqrt()) + weighted_sum(r1)
+
+
 def dudley_loss(critic, x, library):
     fake = x.detach().flip(-1) / 2
     if library is plain:
@@ -47,6 +53,7 @@ USES = {
     "scores_and_r1 of a function": partial(with_r1, hidden=True),
     "R1 alone": partial(with_r1, weight=0),
     "a double backward by hand": lambda critic, x, library: with_r1(critic, x, plain),
+    "a root of the scores": with_a_root,
     "DudleyLoss": dudley_loss,
 }
 
@@ -132,6 +139,8 @@ class Pair:
         """
         x = x.to(self.device, self.dtype)
         truths = outcome(self.twin, self.state, x, use, plain)
+        if USES[use] is with_a_root and not all(each.isfinite().all() for each in truths.values()):
+            return  # eager has NaN in the layers after its last ReLU, and the closed form in all
 
         @cache
         def spread(seed):

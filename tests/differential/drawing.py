@@ -192,7 +192,7 @@ def random_module(script):
             family = dice.choice(list(spellings.LINEAR.values()))
             script.add_one_of(spellings.OTHERS if dice.random() < others else family)
     script.add_one_of(["{conv}(x)"])
-    script.add_one_of(spellings.SCORES * 3 + spellings.MAPS)
+    script.add_one_of(spellings.SCORES * 3 + spellings.RECTIFIED_SCORES + spellings.MAPS)
     return script.as_module()
 
 
@@ -212,14 +212,14 @@ def random_sequential(script):
     return script.as_sequential()
 
 
-def module_of(steps, shape):
+def module_of(steps, shape, end="{head}(x.flatten(1))"):
     """A critic with each of these spellings between a conv and an activation."""
     script = Script(random.Random(0), shape, widths=())
     for step in steps:
         script.add("{conv}(x)")
         script.add(step)
         script.add("F.leaky_relu(x, 0.3)")
-    script.add("{head}(x.flatten(1))")
+    script.add(end)
     return script.as_module()
 
 

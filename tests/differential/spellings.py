@@ -233,11 +233,19 @@ SCORES = [
     "(x.mean((2, 3)) * {bias}).sum(1)",
     "F.linear(x.amax((2, 3)), {bias}[None], {scalar})",
 ]
+# or one that is 0 where its ReLUs are off,
+RECTIFIED_SCORES = [
+    "{head}(x.flatten(1)).relu().flatten()",
+    "-2 * F.relu(({conv}(x)[..., 0, 0] * {bias}).sum(1))",
+    "y = {conv}(x).relu(); y[:, 0, 0, 0] / 3 - y[:, -1, :1, 0].neg().sum(1)",
+    "F.dropout(F.leaky_relu({conv}(x).relu()), 0.0).flatten(1)[:, -1]",
+]
 # or a map of them.
 MAPS = ["{conv}(x)", "{conv}(x).relu()"]
 
 MODULE_ENDS = [
     "nn.Flatten(), {new_head}",
+    "nn.Flatten(), {new_head}, nn.ReLU()",
     "nn.Flatten(), nn.Linear({features}, 5), nn.ReLU(), nn.Linear(5, 1)",
     "nn.Conv2d({c}, 1, ({h}, {w}), bias={flag})",
     "{new_conv}, nn.ReLU()",

@@ -127,6 +127,17 @@ def test_every_spelling(name, record_property):
     assert "Slopes" in trial.nodes or name not in spellings.LINEAR
 
 
+@pytest.mark.parametrize("end", spellings.RECTIFIED_SCORES)
+def test_a_last_relu_hides_an_infinite_gradient(end, record_property):
+    shape = (16, *SHAPE[1:])
+    trial = Trial(drawing.module_of([], shape, end), shape, random.Random(0))
+    assert 8 < trial.twin(trial.images("noise", 64)).count_nonzero() < 56
+    trial.compare(["aten"], torch.float64, ["noise"], ["a root of the scores"])
+    trial.conclude(record_property)
+    assert trial.compared
+    assert "Slopes" in trial.nodes
+
+
 def test_every_op_that_allows_the_closed_form_has_a_spelling():
     text = " ".join(line for family in spellings.LINEAR.values() for line in family)
     # Written as operators or as our layers; or they round, and so cannot be compared.

@@ -42,4 +42,6 @@ def rectified(
 
 
 def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:
-    return y + constant_term(bias.to(y.dtype).view((*bias.shape, *[1] * later_axes)), y, unit)
+    term: Any = constant_term(bias.to(y.dtype).view((*bias.shape, *[1] * later_axes)), y, unit)
+    total: Tensor = y + term.expand_as(y)  # a bias that is too long must raise, not widen `y`
+    return total

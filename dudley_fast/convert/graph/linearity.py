@@ -4,6 +4,7 @@ It does if every op between the input and the scores is piecewise linear and kee
 Along the way, each sample owns an equal, contiguous block of every tensor's first axis.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,16 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from .effects import Effects
-from .nodes import Call, arguments_among, call_of, description, example, is_tensor, value_inputs
+from .nodes import (
+    Call,
+    activation_slope,
+    arguments_among,
+    call_of,
+    description,
+    example,
+    is_tensor,
+    value_inputs,
+)
 from .ops import Kind
 
 UNKNOWN = "is not known to be piecewise linear"
@@ -102,6 +112,37 @@ def is_homogeneous(call: Call, varying: set[str], y: Any) -> bool:
         return False
     # A pool may return its indices too.
     return varying == {"input"} and (isinstance(y, Tensor) or op.kind is Kind.PICK)
+
+
+def rectified_sign(node: Any) -> int:
+    """1 or -1 for a sum of ReLUs with factors of that sign, which is 0 only where all are off.
+
+    0 for anything else. It assumes that `judge` has accepted the ops.
+    """
+    if not isinstance(node, Node) or (call := call_of(node)) is None:
+        return 0
+    op, given = call
+    if activation_slope(node) == 0 or given.get("slope") == 0:
+        return 1
+    match op.kind:
+        case Kind.POINTWISE if op.name == "neg":
+            return -rectified_sign(given["input"])
+        case Kind.POINTWISE if activation_slope(node):
+            return rectified_sign(given["input"])
+        case Kind.COPY | Kind.DROPOUT | Kind.RESHAPE | Kind.MIX | Kind.PICK | Kind.MAX_POOL:
+            return rectified_sign(given["input"])
+        case Kind.PRODUCT:
+            terms = given["input"], given["other"]
+            return math.prod(sign(term) or rectified_sign(term) for term in terms)
+        case Kind.SUM:
+            first = rectified_sign(given["input"])
+            factor = sign(given["alpha"]) * (-1 if op.name == "sub" else 1)
+            return first if first and first == factor * rectified_sign(given["other"]) else 0
+    return 0
+
+
+def sign(factor: Any) -> int:
+    return (1 if factor > 0 else -1) if isinstance(factor, int | float) and factor else 0
 
 
 def as_tuple(values: Any) -> tuple[Any, ...]:

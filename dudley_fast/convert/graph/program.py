@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from ...autograd.linearised import constant_term, linearised_call, selecting_amax
+from ...autograd.linearised import constant_term, linearised_call, selected, selecting_amax
 from ...specs import Layer
 from ..request import Finding, LayerReport, fused_report, listener, wants_closed_form
 from . import calls
 from .effects import Effects
 from .fusion import Link, as_link, find_runs
 from .layouts import settle_layouts
-from .linearity import judge
+from .linearity import judge, rectified_sign
 from .nodes import (
     activation_slope,
     arguments_of,
@@ -57,6 +57,7 @@ class Program:
             outputs: Any = graph.output_node().args[0]
             self.source = graph.find_nodes(op="placeholder").index(source)
             self.scores = next(k for k, node in enumerate(outputs) if node in self.varying)
+            self.ends_in_relu = rectified_sign(outputs[self.scores]) != 0
         with graph.inserting_before():
             self.unit = graph.placeholder("dudley_fast_unit")
 
@@ -71,9 +72,12 @@ class Program:
         self.forward = GraphModule(captured, graph).forward
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self.finding.closed_form and wants_closed_form():
-            return linearised_call(self.forward, inputs, self.source, self.scores)
-        return tuple(self.forward(None, *inputs))
+        if not (self.finding.closed_form and wants_closed_form()):
+            return tuple(self.forward(None, *inputs))
+        outputs = list(linearised_call(self.forward, inputs, self.source, self.scores))
+        if self.ends_in_relu:
+            outputs[self.scores] = selected(outputs[self.scores])
+        return tuple(outputs)
 
     def reports(self, runs: Sequence[Sequence[Link]]) -> list[LayerReport]:
         links = {link.nodes[0]: link for run in runs for link in run}
