@@ -83,7 +83,7 @@ STEPS = {
     custom_function: "it calls Cube, a custom autograd Function",
     item: "it branches on a tensor's values",
     branch: "it branches on a tensor's values",
-    spectrogram: "it calls a function that Dynamo does not trace",
+    spectrogram: "it calls isinstance, which Dynamo does not trace",
     recurrent: "it calls GRU, a recurrent layer",
     checkpointed: "it calls a checkpoint",
 }
@@ -127,7 +127,7 @@ class Base(nn.Module):
 
 class Nested(Base):
     def forward(self, x):
-        return F.conv2d(Cube.apply(self.a(x).relu()), self.b.weight).sum(1) + Cube.apply(x).mean()
+        return F.conv2d(input=Cube.apply(self.a(x).relu()), weight=self.b.weight).sum(1) + x.mean()
 
 
 class Jumps(Base):
@@ -163,7 +163,7 @@ class Contexts(Base):
         except RuntimeError:
             x = x.flip(2)
         parts = [self.a(x * factor).relu() for factor in (scale,)]
-        return self.finish(parts[0] + shift)
+        return self.finish(x=parts[0] + shift)
 
     def finish(self, x):
         x = Cube.apply(x)

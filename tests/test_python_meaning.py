@@ -1,5 +1,6 @@
 """An accelerated model's Python means what it did: draws, caches, patches, hooks and pickles."""
 
+import contextlib
 import copy
 import copyreg
 import functools
@@ -124,16 +125,31 @@ def chain():
     )
 
 
+class Plain:
+    def same(self, y):
+        return y
+
+
+class DoubledConvs(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        y = function(*args, **kwargs or {})
+        return 2 * y if function is torch.conv2d else y
+
+
 class Holder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.main = chain()
+        self.main, self.tools = chain(), Plain()
 
     def forward(self, x):
         return self.finish(self.main(x))
 
-    def finish(self, y):
-        return y + 1
+    def finish(self, y, shift=1):
+        return self.tools.same(self.scaled(y.abs())) + shift
+
+    @classmethod
+    def scaled(cls, y):
+        return 3 * y
 
 
 def first(model, kind):
@@ -162,37 +178,41 @@ PATCHES = {
         first(m, nn.Linear).parametrizations.weight[0].register_forward_hook(hook)
     ),
     "a global hook": lambda m: nn.modules.module.register_module_forward_hook(hook),
+    "a function mode": lambda m: DoubledConvs(),
+}
+HOLDERS_PATCHES = {
+    "a class method": lambda m: mock.patch.object(Holder, "scaled", classmethod(lambda _, y: y)),
+    "a plain object's method": lambda m: twice(Plain, "same"),
+    "a tensor's method": lambda m: twice(torch.Tensor, "abs"),
+    "a default": lambda m: swapped(Holder.finish, "__defaults__", (2,)),
+    "a layer's class": lambda m: swapped(m.main[1], "__class__", nn.Tanh),
     "Holder.forward": lambda m: twice(Holder, "forward"),
     "Holder.finish": lambda m: twice(Holder, "finish"),
     "the model's finish": lambda m: twice(m, "finish"),
-    "new code in place": lambda m: new_code(Holder.finish, lambda self, y: y - 1),
+    "new code in place": lambda m: swapped(Holder.finish, "__code__", (lambda _, y, s: y).__code__),
 }
 
 
-class new_code:
-    """As a notebook's autoreload does it."""
-
-    def __init__(self, function, replacement):
-        self.function, self.code = function, replacement.__code__
-
-    def __enter__(self, *error):
-        self.function.__code__, self.code = self.code, self.function.__code__
-
-    __exit__ = __enter__
+@contextlib.contextmanager
+def swapped(owner, name, value):
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    yield
+    setattr(owner, name, old)
 
 
 @pytest.mark.parametrize(
     ("build", "name"),
-    [*((chain, name) for name in list(PATCHES)[:-4]), *((Holder, name) for name in PATCHES)],
+    [*((chain, name) for name in PATCHES), *((Holder, name) for name in PATCHES | HOLDERS_PATCHES)],
 )
 def test_a_patch_counts_for_as_long_as_it_is_there(build, name):
     (fast, twin), x = pair(build()), images()
-    before = fast(x)
-    with PATCHES[name](twin):
+    before, patch = fast(x), (PATCHES | HOLDERS_PATCHES)[name]
+    with patch(twin):
         truth = plain.scores_and_r1(twin, x)
         plain.assert_close(df.scores_and_r1(twin, x), truth)
     assert not torch.allclose(truth[0], before)
-    with PATCHES[name](fast):
+    with patch(fast):
         plain.assert_close([fast(x), *df.scores_and_r1(fast, x)], [truth[0], *truth])
     assert is_fused(fast(x))
     plain.assert_close([fast(x)], [before])

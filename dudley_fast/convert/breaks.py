@@ -19,10 +19,10 @@ PLAIN_WORDS = {
     r"[Dd]ata.dependent": "it branches on a tensor's values",
     r"Dynamic shape operator": "a tensor's shape depends on another's values",
     r"builtin operator `print`": "it prints",
-    r"logging\.Logger|_warnings\.warn": "it logs or warns",
+    r"logging\.Logger|builtin `_warnings\.warn": "it logs or warns",
     r"register_hook|backward hook": "it has a hook on a gradient",
     r"torch\.compiler\.disable": "it calls a function under `torch.compiler.disable`",
-    r"marked as skipped": "it calls a function that Dynamo does not trace",
+    r"marked as skipped\n.*?`([\w.]*\w)": r"it calls \1, which Dynamo does not trace",
 }
 
 
@@ -48,8 +48,8 @@ def plain_reason(error: Exception) -> str:
     lines = message.splitlines()
     heading = "\n".join(lines[:2])
     for pattern, words in PLAIN_WORDS.items():
-        if re.search(pattern, heading):
-            return words
+        if found := re.search(pattern, heading):
+            return found.expand(words)
     # The first line is only a heading where the function's own code has raised.
     details = [line.partition("got ")[2] for line in lines if "fake tensors" in line]
     return next(filter(None, details), lines[0])

@@ -34,6 +34,9 @@ def rewrite(captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     owner, capture, _ = current.get()
     if listener() is not None:
         name_modules(captured, owner)
+    for node in captured.graph.nodes:
+        if node.op == "call_method" and hasattr(Tensor, node.target):
+            capture.watch.add(Tensor, node.target)
     program = Program(captured, inputs)
     fuses = any(node.target is calls.fused for node in program.graph.nodes)
     capture.is_idle = not (fuses or capture.pace.graphs)
@@ -62,6 +65,10 @@ def before_capture() -> None:
         raise Postponed(reason)
 
 
+def by_keywords(function: Callable[..., Any], /, **kwargs: Any) -> Any:
+    return function(**kwargs)
+
+
 class Capture:
     """One function's graphs."""
 
@@ -77,7 +84,7 @@ class Capture:
     ) -> Any:
         """`function(*args, **kwargs)`, or else `Postponed` or `CaptureError`."""
         pace = self.pace
-        pace.note_call(args)
+        pace.note_call((*args, *kwargs.values()))
         if pace.by_members:
             raise Postponed
         self.is_due = pace.failed and not pace.graphs
@@ -86,6 +93,8 @@ class Capture:
         if self.compiled is None or not self.watch.holds():
             self.watch = Watch()
             self.compiled = compiled_entry(rewrite, self.watch, before_capture)
+        if not args:
+            function, args = by_keywords, (function,)
         token = current.set(call := Call(owner, self, []))
         try:
             result = self.compiled(args[0], function, args[1:], kwargs)

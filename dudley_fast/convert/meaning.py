@@ -27,6 +27,7 @@ FICKLE_MODULES = {
 }
 # These cache pure functions only.
 TRUSTED_CACHES = ("torch", "einops", "dudley_fast")
+CALLS = ("__call__", "_call_impl")  # which Dynamo steps over
 NUMPY_NUMBERS = (np.float64, np.float32, np.int64, np.int32)
 NUMPY_REDUCTIONS = (np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
 
@@ -67,7 +68,9 @@ class Watch:
     def holds(self) -> bool:
         for owner, name, function, code in self.functions.values():
             now: Any = getattr(owner, name, None)
-            if now is not function or (code is not None and now.__code__ is not code):
+            if (now is not function and now != function) or (
+                code is not None and now.__code__ is not code
+            ):
                 return False
         return True
 
@@ -77,8 +80,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.objection: Exception | None = None
-        self.modules: list[nn.Module] = []
-        self.functions: list[Any] = []
+        self.values: list[Any] = []
         self.code: list[CodeType] = []
 
     def refuse(self, reason: str) -> NoReturn:
@@ -94,10 +96,7 @@ class Trace:
             builder.install_guards(torch._dynamo.guards.GuardBuilder.EQUALS_MATCH)
             return torch._dynamo.variables.ConstantVariable.create(value.item())
         self.code = builder.tx.output.tracing_context.traced_code
-        if inspect.isroutine(value):
-            self.functions.append(value)
-        elif issubclass(type(value), nn.Module):
-            self.modules.append(value)
+        self.values.append(value)
         return original(builder, value)
 
     def call_wrapper(self, original: Callable[..., Any], variable: Any, *call: Any) -> Any:
@@ -121,25 +120,28 @@ class Trace:
 
     def add_to(self, watch: Watch) -> None:
         traced = set(self.code)
-        for module in self.modules:
-            for name, member in vars(module).items():
-                if type(member) is MethodType:
-                    watch.add(module, name)
-        for kind in set(map(type, self.modules)):
-            names = {"__call__", "_call_impl"} | {
-                name
-                for base in kind.__mro__
-                for name, member in vars(base).items()
-                if type(member) is FunctionType and member.__code__ in traced
-            }
-            for name in names:
-                if type(getattr(kind, name)) is FunctionType:
-                    watch.add(kind, name)
-        for function in self.functions:
-            name = getattr(function, "__name__", "")
-            for space in (torch, F):
-                if vars(space).get(name) is function:
-                    watch.add(space, name)
+        for kind in {
+            value if issubclass(type(value), type) else type(value) for value in self.values
+        }:
+            for base in kind.__mro__:
+                for name, member in vars(base).items():
+                    if code_of(member) in traced or (base is nn.Module and name in CALLS):
+                        watch.add(kind, name)
+        for value in self.values:
+            if issubclass(type(value), nn.Module):
+                for name, member in vars(value).items():
+                    if type(member) is MethodType:
+                        watch.add(value, name)
+            if inspect.isroutine(value):
+                name = getattr(value, "__name__", "")
+                for space in (torch, F):
+                    if vars(space).get(name) is value:
+                        watch.add(space, name)
+
+
+def code_of(member: Any) -> CodeType | None:
+    function = member.__func__ if type(member) in (classmethod, staticmethod) else member
+    return function.__code__ if type(function) is FunctionType else None
 
 
 @contextmanager

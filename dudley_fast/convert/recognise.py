@@ -16,6 +16,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import _get_current_function_mode_stack
 
 from .. import checks
 from ..geometry import Geometry, conv_geometry, same_padding
@@ -77,7 +78,12 @@ def is_unpatched(kind: Any) -> bool:
 
 
 def has_stock_convs() -> bool:
-    """Nothing is fused under a patch of these, since our back ends call them for other purposes."""
+    """Nothing is fused where convs are patched or intercepted: our back ends call them too."""
+    # The mode of `torch.set_default_device` only places new tensors.
+    if torch._C._len_torch_function_stack() and not all(
+        hasattr(mode, "device") for mode in _get_current_function_mode_stack()
+    ):
+        return False
     return F.conv2d is torch.conv2d and F.conv1d is torch.conv1d and F.linear is torch._C._nn.linear
 
 

@@ -113,7 +113,7 @@ class Pieces:
 
     def run(self, function: Any, source: Source | None, /, *args: Any, **kwargs: Any) -> Any:
         owner = self.owner()
-        if owner is None or not args or cannot_capture(owner):
+        if owner is None or cannot_capture(owner):
             return function(*args, **kwargs)
         # Closures of one code may be made anew for each call, so only the first is captured.
         code = id(getattr(function, "__code__", function))

@@ -179,6 +179,10 @@ class Cutter:
             value.elts = list(map(self.operand, value.elts))
         elif isinstance(value, ast.Call):
             value.args = list(map(self.operand, value.args))
+            value.keywords = [
+                ast.copy_location(ast.keyword(each.arg, self.operand(each.value)), each)
+                for each in value.keywords
+            ]
             function = copy.copy(value.func)
             if isinstance(function, ast.Attribute) and not is_super(function.value):
                 function.value = self.operand(function.value)

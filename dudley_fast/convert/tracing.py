@@ -24,6 +24,9 @@ SETTINGS = {
     # By default, a hook added or a parameter frozen after the capture would go unnoticed.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
+    # Nor would a layer's new class or a function's new default, in torch 2.11.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     # This would cut the graph at DDP's buckets.
     "optimize_ddp": False,
     "suppress_errors": False,

@@ -35,7 +35,7 @@ def asked_by_us():
 
 
 class OnTheCpu(TorchFunctionMode):
-    index = 0
+    device, index = "cpu", 0
 
     def placed(self, value):
         kind = value.type if isinstance(value, torch.device) else value
