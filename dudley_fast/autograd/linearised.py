@@ -11,7 +11,6 @@ is never walked again.
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,8 +45,6 @@ from .schedule import (
 )
 from .stack import differentiate_stages, gated, plan_for, sites_and_weights
 
-SUMS_AND_VIEWS = re.compile(r"(Sum|Mean|Amax|\w*View|Reshape\w*|Squeeze|Unsqueeze|Clone)Backward\d")
-
 
 def linearised_call(
     network: Callable[..., Sequence[Any]], inputs: Sequence[Any], source: int, scores: int
@@ -72,16 +69,8 @@ def linearised_call(
     )
     if scale:
         g, s, *outputs = scale.around_outputs(g, s, outputs)
-    rerouted = Linearised.apply(h.detach(), x, g, s)
-    outputs.insert(scores, selected(rerouted) if ends_in_relu(h.grad_fn) else rerouted)
+    outputs.insert(scores, Linearised.apply(h.detach(), x, g, s))
     return tuple(outputs)
-
-
-def ends_in_relu(node: Any) -> bool:
-    """Whether a result is a sum of ReLUs, and so 0 only where all of them are off."""
-    while node is not None and SUMS_AND_VIEWS.fullmatch(node.name()):
-        node = node.next_functions[0][0]
-    return getattr(node, "slope", None) == 0
 
 
 def selected(scores: Tensor) -> Tensor:
@@ -168,7 +157,7 @@ class OpenStack(Function):
         y, ctx.stages = forward_pass(
             plan, layers, x, keep_masks=True, keep_inputs=False, tangent_follows=True
         )
-        ctx.plan, ctx.unit_dtype, ctx.slope = plan, unit.dtype, layers[-1].slope
+        ctx.plan, ctx.unit_dtype = plan, unit.dtype
         ctx.set_materialize_grads(False)
         return y
 

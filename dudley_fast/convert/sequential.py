@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..autograd.engine import autocast_dtype
-from ..autograd.linearised import linearised_call
+from ..autograd.linearised import linearised_call, selected
 from ..autograd.schedule import flat_parameters
 from ..autograd.upsampling import upsample
 from ..dispatch import checked_input, run_layers
@@ -43,7 +43,7 @@ def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
     report_chain(sequence, run, x)
     if wants_closed_form() and x.requires_grad and gives_scores(run, x):
         scores: Tensor = linearised_call(network, [x, *flat_parameters(run.layers)], 0, 0)[0]
-        return scores
+        return selected(scores) if run.layers[-1].slope == 0 else scores
     return execute(run, x)
 
 
