@@ -46,6 +46,14 @@ def results(backend, layer, x, dy):
     return [each for each in passes(backend, layer, x, dy) if each is not None]
 
 
+def rounds_unlike_direct(backend, layer, x, dy):
+    """Where y and dx are Winograd's. One pruned filter makes a pass direct, to compare with."""
+    pruned = layer.v.clone()
+    pruned[0, 0] = 0
+    ours, direct = (passes(backend, each, x, dy)[:2] for each in (layer, layer._replace(v=pruned)))
+    return [(a != b)[:, 1:].float() for a, b in zip(ours, direct, strict=True)]
+
+
 def window_numbers(geometry, x_numbers, dy_numbers):
     """For each pixel of y and of dx, a whole number that is the same where its terms are."""
     lone = geometry._replace(in_channels=1, out_channels=1, groups=1)
@@ -89,20 +97,22 @@ def test_ties_at_the_edge_and_in_the_padding(kernel, stride, padding, backend):
 
 @pytest.mark.parametrize(("kernel", "stride"), WINOGRAD)
 def test_winograd_still_serves_what_does_not_repeat(kernel, stride, backend):
-    """A pruned filter makes a pass direct, so its rounding tells which method ran."""
     layer, x, dy = winograd_operands(backend, kernel, stride)
     x[1, :, 12:], dy[1, :, 6:] = 1, 0
     x[2], dy[2] = (blotched(each[:1].shape, "flat")[0] for each in (x, dy))
     x[2, 0, 0, 0] = dy[2, 0, 0, 0] = torch.inf
-    pruned = layer.v.clone()
-    pruned[0, 0] = 0
-    ours, direct = (passes(backend, each, x, dy)[:2] for each in (layer, layer._replace(v=pruned)))
-    for a, b in zip(ours, direct, strict=True):
-        changed = (a != b)[:, 1:].float()
+    for changed in rounds_unlike_direct(backend, layer, x, dy):
         assert changed[0].mean() > 0.8
         assert changed[1, :, :4].mean() > 0.8
         assert not changed[1, :, -6:-3, 3:-3].any()
         assert not changed[2].any()
+
+
+@pytest.mark.parametrize("side", [16, 32, 64])
+def test_an_upsampled_image_keeps_winograd(side, backend):
+    layer, x, dy = bare_operands(Geometry(16, 16, 3, 3, 1, 1, 1, 1), (1, 16, side, side))
+    x = nn.functional.interpolate(x[..., ::2, ::2], side)
+    assert rounds_unlike_direct(backend, layer, x, dy)[0].mean() > 0.8
 
 
 @pytest.mark.parametrize(("kernel", "stride"), WINOGRAD)

@@ -179,6 +179,7 @@ struct RepeatFinder {
           for (Index j = 0; j < w.side; ++j) {
             __builtin_memcpy(&labels, sheet + at + i * pitch + j, sizeof labels);
             hash = hash * 0x01000193 + labels, all |= labels;
+            hash ^= hash >> 15;  // or an upsampled image's evenly spaced labels crowd the set
           }
         }
         hash = (all == 0) | (all >= Repeats::kUnique) ? all & Repeats::kUnique : hash << 1 | 1;
