@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from dudley_fast.convert import pacing
 
 from .support import cases, plain
-from .support.critics import Around, compare, images, pair
+from .support.critics import STEPS, Around, Step, compare, images, pair
 
 
 class Period(nn.Module):
@@ -48,6 +48,14 @@ def test_no_length_is_captured_after_the_first_forty_until_lengths_settle(monkey
     assert not any(captures(models, length) for length in later)
     monkeypatch.setattr(pacing, "STEADY_CALLS", 3)
     assert [captures(models, 606) for _ in range(6)] == [0, 0, 0, 1, 0, 0]
+
+
+def test_a_last_short_batch_of_a_new_shape_is_still_captured_whole():
+    blocks = nn.Sequential(*(Step(STEPS[0][0], nn.Conv2d(4, 4, 1)) for _ in range(2)))
+    fast, twin = pair(Around(lambda m, x: m.blocks(x), blocks=blocks))
+    for batch, height, width in (3, 8, 8), (3, 9, 8), (3, 7, 10), (2, 11, 12):
+        assert "Slopes" in compare(fast, twin, images(batch, (3, height, width)))
+    assert whole_graphs(fast) == 4
 
 
 @pytest.fixture

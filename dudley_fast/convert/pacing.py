@@ -18,17 +18,14 @@ FIRST_PATIENCE = 256
 Lengths = tuple[tuple[int, ...], ...]
 
 
-def lengths_of(args: Sequence[Any]) -> Lengths:
-    """The shapes without the batch, whose size costs two graphs at most."""
-    return tuple([x.shape[1:] for x in args if isinstance(x, Tensor) and not x.is_nested])
-
-
 class Pace:
     """One function's record of calls. No refusal is for good."""
 
     def __init__(self) -> None:
         self.lengths: Lengths = ()
         self.captured_lengths: set[Lengths] = set()
+        self.batch: Any = None
+        self.captured_batches: set[Any] = set()
         self.graphs = self.changes = self.steady = self.waited = 0
         self.patience = FIRST_PATIENCE
         self.failed = False
@@ -36,7 +33,9 @@ class Pace:
         self.by_members = False
 
     def note_call(self, args: Sequence[Any]) -> None:
-        lengths = lengths_of(args)
+        shapes = [x.shape for x in args if isinstance(x, Tensor) and not x.is_nested]
+        lengths = tuple([shape[1:] for shape in shapes])
+        self.batch = shapes[0][:1] if shapes else None
         if lengths != self.lengths:
             self.lengths, self.changes, self.steady = lengths, self.changes + 1, 0
             return
@@ -47,7 +46,11 @@ class Pace:
 
     def reason_to_wait(self, is_committee: bool) -> str | None:
         """For a call that fits no graph. None means that it is to be captured."""
-        is_new = self.lengths not in self.captured_lengths
+        # A second batch size needs a graph whatever its lengths are, and later ones do not.
+        is_second_batch = (
+            len(self.captured_batches) == 1 and self.batch not in self.captured_batches
+        )
+        is_new = self.lengths not in self.captured_lengths and not is_second_batch
         if is_new and is_committee and len(self.captured_lengths) >= LENGTHS_OF_A_COMMITTEE:
             self.by_members = True
             return "it branches on lengths that vary, so its blocks are captured one by one"
@@ -72,6 +75,7 @@ class Pace:
     def note_graph(self) -> None:
         self.graphs += 1
         self.captured_lengths.add(self.lengths)
+        self.captured_batches.add(self.batch)
 
 
 def may_change_course() -> bool:
