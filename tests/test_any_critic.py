@@ -15,7 +15,7 @@ from bench.families import FAMILIES
 from dudley_fast.backends.aten import AtenBackend
 
 from .support import cases, critics, plain
-from .support.critics import Around, compare, images, pair
+from .support.critics import Around, Cube, compare, images, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 
@@ -239,17 +239,6 @@ def test_hooks_and_side_effects_happen_once_a_call():
     with nn.modules.module.register_module_forward_hook(lambda m, *_: names.append(type(m))):
         fast(x)
     assert names.count(nn.Linear) == 1
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, dy):
-        return 3 * ctx.saved_tensors[0] ** 2 * dy
 
 
 def talk(m, x):

@@ -17,20 +17,9 @@ import dudley_fast as df
 from dudley_fast.convert.request import input_gradient_to_follow
 
 from .support import cases, plain
-from .support.critics import Around, compare, images, pair
+from .support.critics import Around, Cube, compare, images, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, dy):
-        return 3 * ctx.saved_tensors[0] ** 2 * dy
 
 
 class Looped(nn.Module):
@@ -224,7 +213,20 @@ def hooked():
     return model
 
 
-@pytest.mark.parametrize("build", [LateBinding, Private, ByType, without_source, hooked])
+class OwnCall(Base):
+    def _call_impl(self, x):
+        return super()._call_impl(x).sin()
+
+
+def with_its_own_call():
+    model = without_source()
+    model.b = OwnCall()
+    return model
+
+
+@pytest.mark.parametrize(
+    "build", [LateBinding, Private, ByType, without_source, hooked, with_its_own_call]
+)
 def test_stock_layers_reach_the_fused_ops_where_no_piece_can_be_cut(build):
     fast, twin = pair(build())
     nodes = compare(fast, twin, images())

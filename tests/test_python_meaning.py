@@ -323,6 +323,13 @@ def test_restore_leaves_nothing_behind_and_keeps_weight_norms():
         df.restore(3)
 
 
+def test_restore_reaches_under_a_class_that_was_put_on_top():
+    model, mixin = df.accelerate(Holder()), type("Sharded", (), {})
+    model.__class__ = type("ShardedHolder", (mixin, type(model)), {})  # as `fully_shard` does
+    assert type(df.restore(model)).__bases__ == (mixin, Holder)
+    assert not is_fused(model(torch.randn(2, 3, 8, 8)))
+
+
 @pytest.mark.parametrize("middle", [lambda m, x: x, talkative])
 def test_a_dropped_model_is_freed(middle):
     model = df.accelerate(Around(middle))

@@ -41,10 +41,19 @@ def accelerate(model: Model) -> Model:
 def restore(model: Model) -> Model:
     """Undoes `accelerate` on `model` and on every module in it, in place, and returns it."""
     for module in checked(model).modules():
-        if is_accelerated(module) or type(module).__reduce_ex__ is reduce_parametrized:
-            rebase(module, original_class(module))
+        module.__class__ = restored_class(type(module))
         forget_graphs(module)
     return model
+
+
+def restored_class(kind: Any) -> Any:
+    """Parametrizations and FSDP put classes of their own on top of ours."""
+    if "accelerates" in vars(kind):
+        return kind.accelerates
+    if not hasattr(kind, "accelerates") and kind.__reduce_ex__ is not reduce_parametrized:
+        return kind
+    members = {name: each for name, each in vars(kind).items() if each is not reduce_parametrized}
+    return type(kind.__name__, tuple(map(restored_class, kind.__bases__)), members)
 
 
 def checked(model: Model) -> Model:
@@ -78,9 +87,7 @@ def accelerate_children(model: nn.Module) -> None:
 def rebase(module: nn.Module, kind: type) -> None:
     """Sets `module`'s class. That of its parametrizations stays on top, where torch expects it."""
     if parametrize.is_parametrized(module):
-        members = dict(vars(type(module)))
-        members.pop("__reduce_ex__", None)  # that of `allow_pickling`
-        kind = type(type(module).__name__, (kind,), members)
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
     module.__class__ = kind
 
 

@@ -50,7 +50,9 @@ FUNCTIONS: dict[type, tuple[Any, str]] = {
 
 def original_class(module: nn.Module) -> Any:
     """`module`'s class before `accelerate` and any parametrizations."""
-    kind = type(module).__bases__[0] if "parametrizations" in module._modules else type(module)
+    kind = type(module)
+    if "parametrizations" in module._modules and len(kind.__bases__) == 1:  # FSDP's class has two
+        kind = kind.__base__  # type: ignore[assignment]
     return vars(kind).get("accelerates", kind)
 
 
@@ -75,6 +77,10 @@ def is_unpatched(kind: Any) -> bool:
     home = FUNCTIONS.get(kind)
     methods = kind.__call__, kind._call_impl, kind.forward, getattr(kind, "_conv_forward", None)
     return are_genuine(kind, methods, home and getattr(*home)) and has_stock_convs()
+
+
+def has_stock_call(module: nn.Module) -> bool:
+    return origin(type(module)._call_impl) == (nn.Module.__module__, "Module")
 
 
 def has_stock_convs() -> bool:
@@ -206,6 +212,7 @@ def is_plain_sequence(module: nn.Module, ignore_hooks: bool = False) -> bool:
         and kind.forward is nn.Sequential.forward
         and kind.__iter__ is nn.Sequential.__iter__
         and kind.__call__ is nn.Module.__call__
+        and kind._call_impl is nn.Module._call_impl
         and is_unpatched(nn.Sequential)
         and (ignore_hooks or is_bare(module))
     )

@@ -14,6 +14,7 @@ from ..dispatch import is_traced
 from .breaks import FRAMEWORK, CaptureError
 from .capture import Capture, Postponed
 from .recognise import (
+    has_stock_call,
     has_stock_convs,
     is_accelerated,
     is_bare,
@@ -195,7 +196,8 @@ class Route(Runners):
         if len(args) == 1 and not kwargs and (run := longest_run([module], args[0])):
             report(module, [module], run.layers, args[0], reason="it is a layer by itself")
             return execute(run, args[0])
-        forward = original_class(module).forward if is_bare(module) else whole_call
+        only_forward = is_bare(module) and has_stock_call(module)
+        forward = original_class(module).forward if only_forward else whole_call
         return self.run(module, forward, args, kwargs)
 
 

@@ -31,6 +31,17 @@ class Around(nn.Module):
         return self.head(F.leaky_relu(x, 0.3).mean((2, 3)))
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 3 * ctx.saved_tensors[0] ** 2 * dy
+
+
 def pair(model):
     """An accelerated float64 model, and its eager twin."""
     model = cases.shaken(model).double()
