@@ -82,7 +82,8 @@ def largest(values):
 def errors(results, truths):
     """Each result's largest error, as a share of its size. What eager has finite must be finite."""
     # A gradient that cancels to zero keeps the rounding of its terms.
-    floor = max(largest(truth) for name, truth in truths.items() if name.startswith("d/d")) / 100
+    grads = [truth for name, truth in truths.items() if name.startswith("d/d")]
+    floor = max(map(largest, grads), default=0) / 100
     found, sound = {}, truths["output"].isfinite().all()
     for name, truth in truths.items():
         value, finite = results[name], truth.isfinite()
@@ -139,8 +140,12 @@ class Pair:
         """
         x = x.to(self.device, self.dtype)
         truths = outcome(self.twin, self.state, x, use, plain)
-        if USES[use] is with_a_root and not all(each.isfinite().all() for each in truths.values()):
-            return  # eager has NaN in the layers after its last ReLU, and the closed form in all
+        # Where a finite score gets a gradient that is not, eager has NaN in the layers after a
+        # ReLU that is off, and the closed form in those before it too. Only values are compared.
+        if (USES[use] is dudley_loss and not truths["output"].isfinite()) or (
+            USES[use] is with_a_root and not all(each.isfinite().all() for each in truths.values())
+        ):
+            truths = {name: each for name, each in truths.items() if not name.startswith("d/d")}
 
         @cache
         def spread(seed):

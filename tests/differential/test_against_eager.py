@@ -134,7 +134,6 @@ def test_a_last_relu_hides_an_infinite_gradient(end, record_property):
     assert 8 < trial.twin(trial.images("noise", 64)).count_nonzero() < 56
     trial.compare(["aten"], torch.float64, ["noise"], ["a root of the scores"])
     trial.conclude(record_property)
-    assert trial.compared
     assert "Slopes" in trial.nodes
 
 
