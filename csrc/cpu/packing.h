@@ -36,6 +36,7 @@ void pack_by_filter(const FilterWalk<Scheme>& walk, Filters w, Span filters, flo
     for (Index k = 0, channel = 0, tap = 0; k < length; k += kLanes) {
       Vec block[kLanes];
       DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
+        prefetch(w.v, (first + row + kLanes) * length + k);
         block[row] = row < count ? load(w.v + (first + row) * length + k, length - k) : Vec{};
       }
       transpose(block);
@@ -79,6 +80,7 @@ void pack_by_channel(const Scheme& scheme, Filters w, Span filters, Span channel
         Vec block[kLanes];
         DUDLEY_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
           const Index at = start + (k + lane) * taps + first_tap;
+          prefetch(w.v, at + 4 * length);
           block[lane] = load(w.v + at, size - at) * scale;
         }
         transpose(block);
