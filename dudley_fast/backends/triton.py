@@ -102,9 +102,6 @@ class TritonBackend:
     def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
         return filters
 
-    def shared_delta(self, delta: Tensor, geometry: Geometry, size: Size) -> Tensor:
-        return delta
-
     def conv(
         self,
         x: Tensor,

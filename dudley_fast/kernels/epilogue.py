@@ -283,5 +283,6 @@ def apply_epilogue(source: Tensor, epilogue: Epilogue, groups: int = 1) -> Resul
         row_tiles * groups * ceil_div(channels // groups, columns),
         *(source, operands, batch, height * width),
         *(channels, groups, rows, columns, style_of(operands, source)),
+        registers=255,  # or ptxas spills to stay at 64
     )
     return result_of(operands)

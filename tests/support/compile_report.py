@@ -121,17 +121,17 @@ def planted_race(gpu, dtype):
     """An operand that passes through registers, as rounding it in the loop would make it."""
 
     @triton.jit
-    def conv_with_rounding(a, b, out, steps):
+    def conv_with_rounding(a, b, out):
         rows, lanes = tl.arange(0, 128), tl.arange(0, 32)
         acc = tl.zeros((128, 128), tl.float32)
-        for step in range(steps):
+        for step in range(128):
             left = tl.load(a + rows[:, None] * 4096 + step * 32 + lanes[None, :])
             right = tl.load(b + rows[None, :] * 4096 + step * 32 + lanes[:, None])
             acc = tl.dot(round_to_tf32(left), right, acc, input_precision="tf32")
         tl.store(out + rows[:, None] * 128 + rows[None, :], acc)
 
     operand = torch.empty(128, 4096, device="meta")
-    conv_with_rounding[(1,)](operand, operand, operand, 127, num_warps=8, num_stages=3)
+    conv_with_rounding[(1,)](operand, operand, operand, num_warps=8, num_stages=3)
     return {}
 
 
