@@ -112,7 +112,10 @@ def prepare(
                 error = float((results - expected).norm() / expected.norm())
             right = error < PARITY_LIMITS[setting.precision]
             assert right or name in case.inexact, f"{name} is {error:.2g} from eager"
-            settle(work, setting.device)
+            if "graph" in name:
+                settle(work, setting.device)
+            elif setting.device.type == "cuda":
+                work()
             works[name], errors[name] = work, error
         except Exception as error:
             if setting.toy or not name.startswith("torch.compile"):

@@ -11,7 +11,7 @@ import dudley_fast as df
 from dudley_fast.convert.copying import copied
 
 from .cases import with_grads
-from .families import FAMILIES
+from .families import FAMILIES, Committee
 from .variants import OURS, Case, Setting, Work, line_up, stock_scores_and_r1
 
 ScoresAndR1 = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
@@ -54,7 +54,8 @@ def critic_and_data(name: str, setting: Setting) -> tuple[nn.Module, Tensor, Ten
     batch = 2 if setting.toy else on_gpu if setting.device.type == "cuda" else on_cpu
     shape = (1, 301) if setting.toy and shape[0] == 1 else shape
     real, fake = torch.randn(2, batch, *shape, device=setting.device)
-    return build(16 if setting.toy else 1).to(setting.device), real, fake
+    critic = build(16 if setting.toy else 1).to(setting.device)
+    return critic[-1:] if setting.toy and isinstance(critic, Committee) else critic, real, fake
 
 
 def gradients(model: nn.Module, setting: Setting, loss_of: Callable[[], Tensor]) -> Work:
