@@ -1,10 +1,12 @@
 """Scores with their R1 penalty: in closed form where the critic allows, else by double backward."""
 
 from collections.abc import Callable
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils._pytree import tree_map_only
 
 from . import checks, reference
 from .autograd.engine import autocast_dtype
@@ -17,38 +19,77 @@ from .dispatch import checked_input, is_exporting, is_traced, suits_kernels
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
+AnyCritic = Callable[..., Any]
 
 # Up to this much work in a forward pass a GPU waits on launches, and one pass over real and fake
 # together halves them. It costs a tangent pass on the fakes and more memory, so larger ones part.
 JOIN_UP_TO_MULTIPLY_ADDS = 4 * 10**9
 
 
-def scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
+@overload
+def scores_and_r1(
+    critic: AnyCritic, x: Tensor, *args: Any, has_aux: Literal[True], **kwargs: Any
+) -> tuple[Tensor, Tensor, Any]: ...
+@overload
+def scores_and_r1(
+    critic: AnyCritic, x: Tensor, *args: Any, has_aux: Literal[False] = False, **kwargs: Any
+) -> tuple[Tensor, Tensor]: ...
+def scores_and_r1(
+    critic: AnyCritic, x: Tensor, *args: Any, has_aux: bool = False, **kwargs: Any
+) -> tuple[Any, ...]:
     """The critic's scores, and each sample's squared input gradient. Both are differentiable.
 
     Equal to:
-        scores = critic(x)
+        scores = critic(x, *args, **kwargs)
         r1 = grad(scores.sum(), x, create_graph=True)[0].square().flatten(1).sum(1)
+
+    With `has_aux`, the critic returns `(scores, aux)`, and `aux` is a third result.
     """
     if torch.compiler.is_dynamo_compiling() and not is_exporting():
-        return uncompiled_scores_and_r1(critic, x)
+        return uncompiled_scores_and_r1(critic, x, args, has_aux, kwargs)
     checks.batch("x", x)
-    run = recognised(critic, x)
-    if run is None:
-        return through_the_call(critic, x)
-    scores, r1 = closed_form(run, x, len(x))
-    return reshaped(scores, run.output_shape), r1
+    if (run := recognised(critic, x)) and not (args or kwargs or has_aux):
+        scores, r1 = closed_form(run, x, len(x))
+        return reshaped(scores, run.output_shape), r1
+    call = ScoringCall(critic, args, kwargs, has_aux)
+    return *through_the_call(call, x), *call.aux
 
 
 @_disable_dynamo  # `torch.compiler.disable` would load Dynamo on import
-def uncompiled_scores_and_r1(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
+def uncompiled_scores_and_r1(
+    critic: AnyCritic, x: Tensor, args: Any, has_aux: Any, kwargs: Any
+) -> tuple[Any, ...]:
     """A compiled graph has no double backward, so this runs between two of them."""
-    return scores_and_r1(critic, x)
+    results: tuple[Any, ...] = scores_and_r1(critic, x, *args, has_aux=has_aux, **kwargs)
+    return results
+
+
+class ScoringCall:
+    """A critic as a function from its input to its scores. It keeps what else is returned."""
+
+    def __init__(self, critic: AnyCritic, args: Any, kwargs: Any, has_aux: bool) -> None:
+        self.critic = getattr(critic, "_orig_mod", critic)  # of `torch.compile`
+        self.args, self.kwargs, self.has_aux = args, kwargs, has_aux
+        self.records = torch.is_grad_enabled()
+        self.aux: tuple[Any, ...] = ()
+
+    def __call__(self, x: Tensor) -> Any:
+        returned = self.critic(x, *self.args, **self.kwargs)
+        if not self.has_aux:
+            return returned
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            count = f" of {len(returned)}" if isinstance(returned, tuple | list) else ""
+            raise TypeError(
+                "with has_aux, critic must return a pair (scores, aux), "
+                f"not a {type(returned).__name__}{count}"
+            )
+        scores, aux = returned
+        self.aux = (aux if self.records else tree_map_only(Tensor, Tensor.detach, aux),)
+        return scores
 
 
 def through_the_call(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
     """Autograd's double backward, which an accelerated module can turn into four passes."""
-    critic = getattr(critic, "_orig_mod", critic)  # of `torch.compile`
     if is_traced() or not torch.is_grad_enabled():
         return reference.scores_and_r1(critic, x)
 

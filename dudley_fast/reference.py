@@ -89,13 +89,19 @@ def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor
         x = x if x.requires_grad else x.detach().requires_grad_()
         scores = critic(x)
         if not isinstance(scores, Tensor):
-            raise TypeError(
-                f"critic must return a tensor of scores, not {type(scores).__name__}. "
-                "Pick them out, as in `lambda x: critic(x)[0]`"
-            )
+            raise TypeError(why_not_scores(scores))
         (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=differentiable)
     r1 = widened(slopes).square().unsqueeze(-1).flatten(1).sum(1)
     return (scores if differentiable else scores.detach()), r1
+
+
+def why_not_scores(returned: object) -> str:
+    fault = f"critic must return a tensor of scores, not {type(returned).__name__}."
+    advice = "If it returns (scores, anything else), pass `has_aux=True`."
+    if isinstance(returned, list | tuple):
+        joined = "lambda x: torch.cat([s.flatten(1) for s in critic(x)], 1)"
+        return f"{fault} Join several sets of scores, as in `{joined}`. {advice}"
+    return f"{fault} Pick them out, as in `lambda x: critic(x)['scores']`. {advice}"
 
 
 def bounded(scores: Tensor, bound: Bound) -> Tensor:

@@ -78,6 +78,7 @@ def constant(x, *shape):
 
 
 QUALIFYING = {
+    "a clamp": lambda m, x: F.relu6(20 * m.conv(x)),
     "a gain from numpy": lambda m, x: F.relu(m.conv(x)) * np.sqrt(2),
     "a negative gain": lambda m, x: F.leaky_relu(m.conv(x) * -2.0, 0.1),
     "a gain before the bias": lambda m, x: F.conv2d(x, m.conv.weight) * 3 + constant(x, 4, 1, 1),
@@ -117,7 +118,6 @@ GENERAL = {
     "padding with ones": lambda m, x: F.pad(x, (1, 1), value=1.0),
     "a square": lambda m, x: x * x,
     "a reciprocal": lambda m, x: 1 / (x.abs() + 1),
-    "a clamp": lambda m, x: F.relu6(20 * m.conv(x)),
     "a detached branch": lambda m, x: m.conv(x) + x.detach(),
     "a weight made from the input": lambda m, x: F.conv2d(x, m.conv.weight * x.mean()),
     "instance norm": lambda m, x: F.instance_norm(m.conv(x)),
@@ -344,3 +344,27 @@ def test_a_bias_that_is_too_long_raises_as_in_eager():
         model.head.bias = nn.Parameter(torch.zeros(3, dtype=torch.float64))
         with pytest.raises(RuntimeError, match="size"):
             df.scores_and_r1(model, images(4))
+
+
+class WrappedGenerator(nn.Module):
+    def __init__(self, reads_statistics):
+        super().__init__()
+        self.main, self.reads_statistics = df.restore(cases.tiny_generator()), reads_statistics
+        self.stem = nn.Linear(5, 5)
+
+    def forward(self, z):
+        x = self.stem(z)
+        for module in self.main:
+            x = module(x)
+            if self.reads_statistics and isinstance(module, nn.BatchNorm2d):
+                z = z + module.running_mean.sum()
+        return x.view(len(x), -1) * z.mean()
+
+
+@pytest.mark.parametrize("reads_statistics", [False, True])
+def test_a_generators_trunk_is_fused_inside_a_module(reads_statistics):
+    fast, twin = pair(WrappedGenerator(reads_statistics))
+    for batch in (4, 3):
+        assert ("Upsampling" in compare(fast, twin, images(batch, (5,)))) != reads_statistics
+    assert (df.explain(fast, images(4, (5,))).fused_share == 1) != reads_statistics
+    assert "Upsampling" not in compare(fast.eval(), twin.eval(), images(4, (5,)))

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from .breaks import CaptureError
-from .graph import Program, calls
+from .graph import Program
 from .meaning import Watch
 from .pacing import Pace
 from .recognise import is_committee
@@ -38,8 +38,7 @@ def rewrite(captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if node.op == "call_method" and hasattr(Tensor, node.target):
             capture.watch.add(Tensor, node.target)
     program = Program(captured, inputs)
-    fuses = any(node.target is calls.fused for node in program.graph.nodes)
-    capture.is_idle = not (fuses or capture.pace.graphs)
+    capture.is_idle = not (program.fuses or capture.pace.graphs)
     capture.pace.note_graph()
 
     def run(*inputs: Any) -> Sequence[Any]:

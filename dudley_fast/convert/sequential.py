@@ -18,7 +18,7 @@ from ..specs import Layer
 from .recognise import INPUT_DIMENSIONS, leaves, original_class
 from .request import Finding, fused_report, listener, wants_closed_form
 from .runs import Run, gives_scores, longest_run
-from .upsampling import longest_trunk
+from .upsampling import blocks_of, longest_trunk, trunk_report
 
 
 def needs_no_capture(sequence: Any, x: Any) -> Callable[[], Any] | None:
@@ -54,7 +54,7 @@ def run_sequence(sequence: Any, x: Any) -> Any:
         if run is not None and not is_lone_plain_layer(run):
             report(sequence, modules, run.layers, x)
             x, modules = execute(run, x), modules[run.length :]
-        elif blocks := longest_trunk(modules, x):
+        elif blocks := longest_trunk(blocks_of(modules), x):
             layers = [block.layer for block in blocks]
             report(sequence, modules, layers, x)
             x = checked_input(x, layers)
@@ -105,9 +105,6 @@ def report(
     for module, layer in zip(
         (m for m in modules if original_class(m) in kinds), layers, strict=False
     ):
-        entry = fused_report(names[module], layer, autocast_dtype(x) or x.dtype)
-        if isinstance(module, nn.ConvTranspose2d):
-            entry = entry._replace(work=entry.work.replace("conv2d +", "conv2d + BatchNorm +"))
-            entry = entry._replace(work=f"transposed {entry.work}")
-        reports.append(entry)
+        describe = trunk_report if isinstance(module, nn.ConvTranspose2d) else fused_report
+        reports.append(describe(names[module], layer, autocast_dtype(x) or x.dtype))
     heard.append((sequence, Finding(reports, closed_form, reason)))

@@ -1,7 +1,7 @@
 """Finds a generator's trunk: [transposed conv, BatchNorm, activation] blocks and a last conv."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,22 +11,53 @@ from ..geometry import Size, conv_geometry
 from ..layout import image_size
 from ..specs import Layer, Normalisation, Upsampler
 from .recognise import activation_slope, is_a
+from .request import LayerReport, fused_report
 from .runs import is_batch
 
 
-def as_upsampler(module: Any, channels: int, size: Size) -> Upsampler | None:
-    if not is_a(module, nn.ConvTranspose2d) or module.bias is not None:
-        return None
-    weight, options = module.weight, (module.stride, module.padding, module.dilation)
+class Block(NamedTuple):
+    """As modules or a graph spell it, with nothing checked yet."""
+
+    weight: Any
+    options: tuple[Any, ...]  # stride, padding, output padding, groups and dilation
+    norm: Normalisation | None = None
+    slope: float | None = None
+
+
+def blocks_of(modules: Sequence[Any]) -> Iterator[Block]:
+    for start in range(0, len(modules), 3):
+        padded: list[Any] = [*modules[start : start + 3], None, None]
+        conv, norm, activation = padded[:3]
+        if not is_a(conv, nn.ConvTranspose2d) or conv.bias is not None:
+            return
+        options = conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
+        block, slope = Block(conv.weight, options), activation and activation_slope(activation)
+        if isinstance(slope, float | int) and keeps_statistics(norm):
+            vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+            numbers = float(norm.momentum), float(norm.eps)
+            block = block._replace(
+                norm=Normalisation(*vectors, norm.num_batches_tracked, *numbers), slope=slope
+            )
+        yield block
+
+
+def keeps_statistics(norm: Any) -> bool:
+    tracks = norm is not None and is_a(norm, nn.BatchNorm2d) and norm.track_running_stats
+    return bool(tracks and norm.training and norm.momentum is not None)
+
+
+def as_upsampler(block: Block, channels: int, size: Size) -> Upsampler | None:
+    stride, padding, output_padding, groups, dilation = block.options
+    weight, options = block.weight, (stride, padding, dilation)
     if not checks.in_plain_memory([weight]) or weight.ndim != 4:
         return None
     if not all(isinstance(option, tuple) and len(option) == 2 for option in options):
         return None
-    geometry = conv_geometry(weight.shape, *options, module.groups)
+    geometry = conv_geometry(weight.shape, *options, groups)
     height, width = (
         (side - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + extra
         for side, stride, pad, dilation, kernel, extra in zip(
-            size, *options, geometry.kernel, module.output_padding, strict=True
+            size, *options, geometry.kernel, output_padding, strict=True
         )
     )
     if not checks.is_sound(geometry) or geometry.out_channels != channels:
@@ -36,14 +67,7 @@ def as_upsampler(module: Any, channels: int, size: Size) -> Upsampler | None:
     return Upsampler(Layer(geometry, None, weight), (height, width), None)
 
 
-def as_normalisation(module: Any, like: Tensor, channels: int) -> Normalisation | None:
-    if not is_a(module, nn.BatchNorm2d) or not module.training or module.momentum is None:
-        return None
-    vectors = module.weight, module.bias, module.running_mean, module.running_var
-    counter = module.num_batches_tracked
-    if not module.track_running_stats or not checks.in_plain_memory([*vectors, counter]):
-        return None
-
+def suits(norm: Normalisation, like: Tensor, channels: int) -> bool:
     def fits(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
         return (
             tensor is not None
@@ -51,31 +75,36 @@ def as_normalisation(module: Any, like: Tensor, channels: int) -> Normalisation 
             and tensor.is_contiguous()
         )
 
-    if not all(fits(vector, (channels,), like.dtype) for vector in vectors):
-        return None
-    if not fits(counter, (), torch.int64) or module.eps <= 0:
-        return None
-    return Normalisation(*vectors, counter, float(module.momentum), float(module.eps))
+    return (
+        checks.in_plain_memory(norm[:5])
+        and all(fits(vector, (channels,), like.dtype) for vector in norm[:4])
+        and fits(norm.batches, (), torch.int64)
+        and norm.eps > 0
+    )
 
 
-def longest_trunk(modules: Sequence[nn.Module], x: Any) -> list[Upsampler]:
-    """The blocks at the start of `modules`: three modules each, and one for the last."""
+def longest_trunk(blocks: Iterable[Block], x: Any) -> list[Upsampler]:
+    """The first of `blocks` that the kernels take. Of the last of those, only the conv."""
     if not is_batch(x) or x.ndim != 4:
         return []
-    blocks: list[Upsampler] = []
+    trunk: list[Upsampler] = []
     channels, size = x.shape[1], image_size(x)
-    for start in range(0, len(modules), 3):
-        if (block := as_upsampler(modules[start], channels, size)) is None:
+    for block in blocks:
+        if (conv := as_upsampler(block, channels, size)) is None:
             break
-        blocks.append(block)
-        channels, size = block.layer.geometry.in_channels, block.size
-        if start + 2 >= len(modules) or len(x) * size[0] * size[1] == 1:
+        trunk.append(Upsampler(conv.layer._replace(slope=block.slope), conv.size, block.norm))
+        channels, size = conv.layer.geometry.in_channels, conv.size
+        if len(x) * size[0] * size[1] == 1:
             break
-        norm = as_normalisation(modules[start + 1], block.layer.v, channels)
-        slope = activation_slope(modules[start + 2])
-        if norm is None or slope is None:
+        if block.norm is None or not suits(block.norm, block.weight, channels):
             break
-        blocks[-1] = Upsampler(block.layer._replace(slope=slope), size, norm)
-    if len(blocks) < 2:
+    if len(trunk) < 2:
         return []
-    return [*blocks[:-1], Upsampler(blocks[-1].layer._replace(slope=None), blocks[-1].size, None)]
+    return [*trunk[:-1], Upsampler(trunk[-1].layer._replace(slope=None), trunk[-1].size, None)]
+
+
+def trunk_report(name: str, layer: Layer, dtype: torch.dtype) -> LayerReport:
+    report = fused_report(name, layer, dtype)
+    return report._replace(
+        work=f"transposed {report.work.replace('conv2d +', 'conv2d + BatchNorm +')}"
+    )

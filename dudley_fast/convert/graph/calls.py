@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -39,6 +40,16 @@ def rectified(
         return F.leaky_relu(x, slope, in_place) if slope else F.relu(x, in_place)
     y: Tensor = Rectify.apply(x, slope, escapes)
     return y
+
+
+def clamped(x: Tensor, unit: Tensor | None, name: str, bounds: Sequence[float | None]) -> Tensor:
+    clamp = getattr(F, name, None) or getattr(torch, name)
+    y: Tensor = clamp(x, *bounds)
+    if unit is None:
+        return y
+    # torch decides which way a value on a bound counts.
+    (passed,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    return torch.where(passed != 0, x, constant_term(y.detach(), x, unit))
 
 
 def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:

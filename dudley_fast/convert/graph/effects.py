@@ -12,10 +12,12 @@ from .ops import Kind
 
 # In place, these return the tensor that they wrote to, and change nothing but its values.
 PLAIN_WRITES = (Kind.POINTWISE, Kind.DROPOUT, Kind.SUM, Kind.PRODUCT)
+# How Dynamo spells `.T` and `.mT`.
+TRANSPOSES = (torch.ops.aten.numpy_T, torch.ops.aten.mT)
 
 
 def written_by(node: Node) -> list[Node]:
-    if not node.op.startswith("call"):
+    if not node.op.startswith("call") or node.target in TRANSPOSES:
         return []
     if spelled_name(node) is None:
         return node.all_input_nodes  # a stranger may write to anything

@@ -120,6 +120,8 @@ def longest_run(first: Link, effects: Effects, varying: frozenset[Node]) -> list
     run, x = [first], operand(first.nodes[0])
     while len((tail := run[-1].nodes[-1]).users) == 1 and not effects.is_tangled(tail):
         (reader,) = tail.users
+        if (tail in varying) != (reader in varying):
+            break  # the closed form ends here
         if effects.is_tangled(reader) or not all(
             effects.can_delay(link.nodes[0], reader, [x, *link.operands()]) for link in run
         ):

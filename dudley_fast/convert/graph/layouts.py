@@ -26,7 +26,7 @@ def is_indifferent(node: Node, effects: Effects) -> bool:
     if not is_tensor(node) or effects.is_tangled(node) or eager_planar(node) is None:
         return False
     if (call := call_of(node)) is None:
-        return node.target in (calls.rectified, constant_term)
+        return node.target in (calls.rectified, calls.clamped, constant_term)
     # Dropout draws its mask in memory order.
     return call.op.any_format or (call.op.kind is Kind.DROPOUT and call.given["training"] is False)
 

@@ -1,15 +1,15 @@
-"""Establishes from a graph's ops whether R1's closed form holds.
+"""Whether an op allows R1's closed form: if it is piecewise linear, and keeps samples apart.
 
-It does if every op between the input and the scores is piecewise linear and keeps samples apart.
-Along the way, each sample owns an equal, contiguous block of every tensor's first axis.
+Each sample owns an equal, contiguous block of every tensor's first axis.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
-from torch.fx import Graph, Node
+import torch
+from torch import Tensor
+from torch.fx import Node
 
 from .effects import Effects
 from .nodes import (
@@ -17,7 +17,6 @@ from .nodes import (
     activation_slope,
     arguments_among,
     call_of,
-    description,
     example,
     is_tensor,
     value_inputs,
@@ -26,56 +25,10 @@ from .ops import Kind
 
 UNKNOWN = "is not known to be piecewise linear"
 COUPLES = "may couple the samples"
+FROM_LISTS = (torch.tensor, torch.as_tensor, torch.LongTensor)
 
 
-class Verdict(NamedTuple):
-    source: Node | None  # the input, if the closed form holds
-    varying: frozenset[Node]  # what depends on it
-    reason: str
-
-
-def judge(graph: Graph, effects: Effects, inputs: Sequence[Any]) -> Verdict:
-    placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
-    verdicts = [
-        judge_from(node, effects)
-        for node, value in placeholders
-        if isinstance(value, Tensor)
-        and not isinstance(value, nn.Parameter)
-        and value.requires_grad
-        and value.ndim
-    ]
-    verdicts.append(refusal("no input requires grad"))
-    return next((verdict for verdict in verdicts if verdict.source), verdicts[0])
-
-
-def refusal(reason: str) -> Verdict:
-    return Verdict(None, frozenset(), reason)
-
-
-def judge_from(source: Node, effects: Effects) -> Verdict:
-    varying, batch = {source}, example(source).shape[0]
-    if batch == 0:
-        return refusal("the batch is empty")
-    for node in source.graph.nodes:
-        if node.op == "output" or varying.isdisjoint(value_inputs(node)):
-            continue
-        if effects.is_tangled(node):
-            return refusal(f"{description(node)} shares memory that is written in place")
-        if fault := fault_of(node, varying, batch):
-            return refusal(f"{description(node)} {fault}")
-        if not effects.modes[node][0] or (is_tensor(node) and not example(node).requires_grad):
-            return refusal(f"{description(node)} runs without autograd")
-        varying.add(node)
-    outputs = [node for node in source.graph.output_node().args[0] if node in varying]  # type: ignore[union-attr]
-    if len(outputs) != 1:
-        return refusal(f"{len(outputs)} values leave the critic, where one set of scores would do")
-    if not is_tensor(outputs[0]) or example(outputs[0]).numel() != batch:
-        return refusal("the output is a map of logits, not one score a sample")
-    reason = "every op is piecewise linear and keeps the samples apart"
-    return Verdict(source, frozenset(varying), reason)
-
-
-def fault_of(node: Node, varying: set[Node], batch: Any) -> str | None:
+def fault_of(node: Node, varying: set[Node], batch: Any, effects: Effects) -> str | None:
     call, y = call_of(node), example(node)
     if call and call.op.name == "batch_norm" and call.given["training"]:
         return "couples the samples"
@@ -86,6 +39,8 @@ def fault_of(node: Node, varying: set[Node], batch: Any) -> str | None:
         return None  # a piece of a split
     if call.op.kind is Kind.RESHAPE:
         apart = batch == 1 or (y.ndim > 0 and y.shape[0] % batch == 0)
+    elif call.op.name == "getitem" and picks_by_row(call.given["index"], inputs[0], effects):
+        apart = True
     else:
         apart = inputs[0].ndim > call.op.last_axes and spares_first_axis(call, inputs, y)
     return None if apart else COUPLES
@@ -108,6 +63,12 @@ def is_homogeneous(call: Call, varying: set[str], y: Any) -> bool:
             return len(varying) == 1
         case Kind.RESHAPE if y.dtype != example(given["input"]).dtype:
             return False
+    if op.name == "addmm":
+        return varying - {"input"} == {"mat1"}
+    if op.name == "bmm":
+        return len(varying) == 1
+    if op.saturates and any(map(is_tensor, bounds_of(call))):
+        return False
     if op.name == "pad" and given["value"]:
         return False
     # A pool may return its indices too.
@@ -117,7 +78,7 @@ def is_homogeneous(call: Call, varying: set[str], y: Any) -> bool:
 def rectified_sign(node: Any) -> int:
     """1 or -1 for a sum of ReLUs with factors of that sign, which is 0 only where all are off.
 
-    0 for anything else. It assumes that `judge` has accepted the ops.
+    0 for anything else. It assumes that `fault_of` has accepted the ops.
     """
     if not isinstance(node, Node) or (call := call_of(node)) is None:
         return 0
@@ -141,6 +102,20 @@ def rectified_sign(node: Any) -> int:
     return 0
 
 
+def ends_in_clamp(node: Node, varying: set[Node]) -> bool:
+    """For a sum of clamps at 0. Where it is 0, eager drops even an infinite gradient."""
+    call = call_of(node)
+    if call is None or call.op.kind in (Kind.CONV, Kind.MATRIX, Kind.OTHER):
+        return False
+    if call.op.saturates and (call.op.name == "relu6" or 0 in bounds_of(call)):
+        return True
+    return all(ends_in_clamp(each, varying) for each in value_inputs(node) if each in varying)
+
+
+def bounds_of(clamp: Call) -> list[Any]:
+    return [value for name, value in clamp.given.items() if name not in ("input", "inplace")]
+
+
 def sign(factor: Any) -> int:
     return (1 if factor > 0 else -1) if isinstance(factor, int | float) and factor else 0
 
@@ -153,6 +128,8 @@ def spares_first_axis(call: Call, inputs: Sequence[Tensor], y: Any) -> bool:
     (op, given), x = call, inputs[0]
     if op.axes:
         axes = [axis for name in op.axes for axis in as_tuple(given.get(name))]
+        if op.name == "gather" and y.shape[0] != x.shape[0]:
+            return False
         return bool(axes) and all(isinstance(axis, int) and axis % x.ndim for axis in axes)
     match op.name:
         case "permute":
@@ -172,3 +149,31 @@ def keeps_rows(index: tuple[Any, ...], axes: int) -> bool:
     simple = all(type(each) in (int, slice, type(None), type(...)) for each in index)
     used = sum(isinstance(each, int | slice) for each in index)
     return simple and (index[:1] == (slice(None),) or (index[:1] == (...,) and used < axes))
+
+
+def picks_by_row(index: Any, x: Tensor, effects: Effects) -> bool:
+    """Whether `x[index]` is like `x[arange(len(x)), labels]`."""
+    rows, *others = as_tuple(index) or (None,)
+    return counts_up_to(rows, x.shape[0], effects) and all(
+        type(each) in (int, slice) or (is_whole_numbers(each) and example(each).ndim == 1)
+        for each in others
+    )
+
+
+def is_whole_numbers(node: Any) -> bool:
+    return is_tensor(node) and example(node).dtype in (torch.int64, torch.int32)
+
+
+def counts_up_to(value: Any, size: Any, effects: Effects) -> bool:
+    """Whether `value` is known to hold 0, 1, ..., size - 1."""
+    if isinstance(value, list | tuple | range):
+        counts = all(type(each) is int and each == k for k, each in enumerate(value))
+        return counts and bool(len(value) == size)
+    if not is_whole_numbers(value) or example(value).shape != (size,) or effects.is_tangled(value):
+        return False
+    if value.target is torch.arange:
+        from_zero = len(value.args) == 1 or value.args[:-1] == (0,)
+        return from_zero and not {"start", "end", "step"} & set(value.kwargs)
+    call = call_of(value)
+    copies = value.target in FROM_LISTS or (call is not None and call.op.kind is Kind.COPY)
+    return copies and bool(value.args) and counts_up_to(value.args[0], size, effects)

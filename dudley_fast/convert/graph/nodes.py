@@ -44,6 +44,8 @@ def spelled_name(node: Node) -> str | None:
         return name if is_torchs_own(getattr(Tensor, name, None)) else None
     if node.target is LAYER:
         return "layer"
+    if node.target is getattr:
+        return "getattr"
     name = getattr(node.target, "__name__", "")
     homes = [space for space in NAMESPACES if getattr(space, name, None) is node.target]
     if not homes or not is_torchs_own(node.target):
@@ -138,6 +140,8 @@ def value_inputs(node: Node) -> list[Node]:
     """The inputs whose values count, and not just their shapes."""
     if (call := call_of(node)) is None:
         return node.all_input_nodes
+    if call.op.name == "getattr" and not storages(node):
+        return []  # such as `is_cuda`
     return nodes_in([value for name, value in call.given.items() if name != call.op.shape_only])
 
 

@@ -38,6 +38,7 @@ class Op(NamedTuple):
     kind: Kind
     signatures: tuple[Signature, ...]
     piecewise_linear: bool = False  # and homogeneous, but for a bias or a constant term
+    saturates: bool = False  # it passes some values, and replaces the others by constants
     any_format: bool = False  # it computes the same in any memory format
     fusable: bool = False  # it can be a layer of a fused run
     axes: tuple[str, ...] = ()  # the arguments that name the axes it works along
@@ -108,7 +109,9 @@ FREE: dict[str, Any] = {"any_format": True}
 define("relu abs", Kind.POINTWISE, slope=1, floor=0, **LINEAR, **FREE)
 define("neg", Kind.POINTWISE, slope=1, **LINEAR, **FREE)
 define("leaky_relu prelu", Kind.POINTWISE, **LINEAR, **FREE)
-define("relu6 hardtanh clamp clamp_min clamp_max sin cos log_sigmoid", Kind.POINTWISE, slope=1)
+CLAMPS = "relu6 hardtanh clamp clamp_min clamp_max"
+define(CLAMPS, Kind.POINTWISE, slope=1, saturates=True, **LINEAR, **FREE)
+define("sin cos log_sigmoid", Kind.POINTWISE, slope=1)
 define("tanh", Kind.POINTWISE, slope=1, floor=-1, **FREE)
 define("sigmoid", Kind.POINTWISE, slope=0.25, floor=0, **FREE)
 define("gelu", Kind.POINTWISE, slope=1.129, **FREE)
@@ -157,12 +160,15 @@ for n in (1, 2, 3):
 define("layer", Kind.CONV, LAYER, last_axes=3, fusable=True, **LINEAR)
 define("linear", Kind.MATRIX, last_axes=1, fusable=True, **LINEAR)
 define("matmul", Kind.MATRIX, last_axes=1, **LINEAR)
+define("mm addmm bmm", Kind.OTHER, **LINEAR)
+define("gather index_select", Kind.OTHER, axes=("dim",), **LINEAR)
 
 STATISTICS = ("running_mean", "running_var")
 define("batch_norm", Kind.OTHER, updates=STATISTICS, updates_if="training", **FREE)
 define("instance_norm", Kind.OTHER, updates=STATISTICS, updates_if="use_input_stats")
 define("embedding", Kind.OTHER, updates=("weight",), updates_if="max_norm")
 define("_weight_norm", Kind.OTHER)
+define("getattr", Kind.OTHER, lambda input, name: None)
 define("size", Kind.OTHER, with_any_options, shape_only="input", **FREE)
 define(
     "zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full",

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from ...autograd.linearised import constant_term, linearised_call, selected, selecting_amax
+from ...autograd.linearised import constant_term, selecting_amax
 from ...specs import Layer
 from ..request import Finding, LayerReport, fused_report, listener, wants_closed_form
+from ..upsampling import trunk_report
 from . import calls
+from .closed_form import ClosedForm
 from .effects import Effects
 from .fusion import Link, as_link, find_runs
-from .layouts import settle_layouts
-from .linearity import judge, rectified_sign
+from .layouts import eager_planar, settle_layouts
+from .linearity import bounds_of
 from .nodes import (
     activation_slope,
     arguments_of,
@@ -28,6 +30,10 @@ from .nodes import (
     set_arguments,
 )
 from .ops import Kind
+from .regions import Region, find_region
+from .trunks import Trunk, find_trunks, run_trunk
+
+CLOSED_FORM_HOLDS = "every op up to the scores is piecewise linear and keeps the samples apart"
 
 
 def refuse_the_opaque(captured: GraphModule, inputs: Sequence[Any]) -> None:
@@ -49,15 +55,15 @@ class Program:
         refuse_the_opaque(captured, inputs)
         self.graph = graph = copy.deepcopy(captured.graph)
         self.effects = effects = Effects(graph)
-        source, self.varying, reason = judge(graph, effects, inputs)
+        region = find_region(graph, effects, inputs)
+        self.varying = region.nodes if isinstance(region, Region) else frozenset()
         runs = find_runs(graph, effects, self.varying)
-        reports = [] if listener() is None else self.reports(runs)  # `explain` captures afresh
-        self.finding = Finding(reports, source is not None, reason)
-        if source is not None:
-            outputs: Any = graph.output_node().args[0]
-            self.source = graph.find_nodes(op="placeholder").index(source)
-            self.scores = next(k for k, node in enumerate(outputs) if node in self.varying)
-            self.ends_in_relu = rectified_sign(outputs[self.scores]) != 0
+        trunks = find_trunks(graph, effects)
+        self.fuses = bool(runs or trunks)
+        # `explain` captures afresh.
+        reports = [] if listener() is None else self.reports(runs, trunks)
+        reason = region if isinstance(region, str) else CLOSED_FORM_HOLDS
+        self.finding = Finding(reports, isinstance(region, Region), reason)
         with graph.inserting_before():
             self.unit = graph.placeholder("dudley_fast_unit")
 
@@ -68,19 +74,23 @@ class Program:
                 self.make_homogeneous(node)
         for run in runs:
             self.fuse(run)
+        for trunk in trunks:
+            self.fuse_trunk(trunk)
         settle_layouts(graph, effects)
         self.forward = GraphModule(captured, graph).forward
+        self.closed_form = None
+        if isinstance(region, Region):
+            scores = self.successors.get(region.scores, region.scores)
+            self.closed_form = ClosedForm(captured, graph, region._replace(scores=scores))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if not (self.finding.closed_form and wants_closed_form()):
-            return tuple(self.forward(None, *inputs))
-        outputs = list(linearised_call(self.forward, inputs, self.source, self.scores))
-        if self.ends_in_relu:
-            outputs[self.scores] = selected(outputs[self.scores])
-        return tuple(outputs)
+        if self.closed_form and wants_closed_form():
+            return self.closed_form(*inputs)
+        return tuple(self.forward(None, *inputs))
 
-    def reports(self, runs: Sequence[Sequence[Link]]) -> list[LayerReport]:
+    def reports(self, runs: Sequence[Sequence[Link]], trunks: Sequence[Trunk]) -> list[LayerReport]:
         links = {link.nodes[0]: link for run in runs for link in run}
+        blocks = {n: b for t in trunks for n, b in zip(t.nodes[::3], t.blocks, strict=True)}
         reports = []
         for node in self.graph.nodes:
             call, path = call_of(node), module_path(node)
@@ -89,7 +99,12 @@ class Program:
                 v, g, bias, options = examples
                 layer = Layer(calls.geometry_of(v, options), link.slope, v, g, bias)
                 reports.append(fused_report(path, layer, example(node).dtype, link.gain))
-            elif call and (call.op.kind is Kind.CONV or call.op.fusable):
+            elif node in blocks:
+                weight, (stride, padding, _, groups, dilation), _, slope = blocks[node]
+                shape = calls.geometry_of(example(weight), (stride, padding, dilation, groups))
+                layer = Layer(shape, slope, example(weight))
+                reports.append(trunk_report(path, layer, example(node).dtype))
+            elif call and (call.op.kind in (Kind.CONV, Kind.MATRIX) or call.op.name.endswith("mm")):
                 reports.append(LayerReport(path, call.op.name, str(as_link(node, self.effects))))
         return reports
 
@@ -114,6 +129,13 @@ class Program:
             options = slope, is_in_place(node), self.effects.overwritten_later(node)
             self.replace(node, calls.rectified, operand(node), self.unit, *options)
             self.graph.erase_node(node)
+        elif op.saturates:
+            bounds = bounds_of(call)
+            self.replace(node, calls.clamped, operand(node), self.unit, op.name, bounds)
+            self.graph.erase_node(node)
+        elif op.name == "addmm":
+            term, _ = self.homogeneous_terms(node, (given["input"], given["mat1"]))
+            set_arguments(node, input=term)
         elif op.name == "amax":
             axes = given["dim"], given["keepdim"]
             self.replace(node, selecting_amax, operand(node), self.unit, *axes)
@@ -172,3 +194,10 @@ class Program:
         for node in reversed([*dict.fromkeys(spare), *(n for link in run for n in link.nodes)]):
             if not node.users:
                 self.graph.erase_node(node)
+
+    def fuse_trunk(self, trunk: Trunk) -> None:
+        first, last = trunk.nodes[0], trunk.nodes[-1]
+        blocks = map_arg(trunk.blocks, lambda node: self.successors.get(node, node))
+        self.replace(last, run_trunk, operand(first), blocks, eager_planar(last) is not False)
+        for node in reversed(trunk.nodes):
+            self.graph.erase_node(node)
