@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.optim.swa_utils import AveragedModel
@@ -87,6 +88,48 @@ def test_explain_says_why_a_layer_is_not_fused():
     assert ("up", "conv_transpose2d", "there is no fused kernel for it", None) in df.explain(
         model, torch.randn(2, 3, 8, 8)
     ).layers
+
+
+def test_explain_counts_flops_and_lists_each_product_once():
+    def middle(m, x):
+        x = m.conv(m.conv(x))
+        return F.conv2d(x, m.lent.weight) @ x.new_ones(6, 6)
+
+    model = df.accelerate(Around(middle, lent=nn.Conv2d(4, 4, 1), unused=nn.Linear(2, 2)))
+    explanation = df.explain(model, torch.randn(2, 3, 8, 8))
+    assert [(layer.name, not layer.why_not_fused) for layer in explanation.layers] == [
+        ("first", True),
+        ("conv", True),
+        ("", True),
+        ("", False),
+        ("head", True),
+    ]
+    fused, product = 4 * 36 * (27 + 2 * 36 + 4) + 4, 4 * 36 * 6
+    assert explanation.fused_share == pytest.approx(fused / (fused + product))
+    assert "94% of" in str(explanation)
+
+
+def test_explain_on_a_function_leaves_its_modules_as_they_were(model):
+    x, parameters = torch.ones(2, 3, 8, 8), list(model.train().parameters())
+    before = copy.deepcopy(model.state_dict())
+    explanation = df.explain(lambda x, scale: (model(scale * x), None), x, 2, has_aux=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert explanation == df.explain(model, x)
+    assert (explanation.closed_form, explanation.fused_share) == (True, 1)
+
+
+def branches(m, x):
+    return x if x.sum() > 0 else -x
+
+
+def test_explain_gives_a_breaks_place_and_claims_no_closed_form_for_a_part():
+    explanation = df.explain(df.accelerate(Around(branches)), torch.randn(2, 3, 8, 8))
+    assert f"Graph break at {__file__}:{branches.__code__.co_firstlineno + 1}: " in str(explanation)
+    body, head = nn.Conv2d(3, 4, 8), df.accelerate(nn.Sequential(nn.Flatten(), nn.Linear(4, 1)))
+    explanation = df.explain(lambda x: head(body(x)), torch.randn(2, 3, 8, 8))
+    assert [layer.name for layer in explanation.layers] == ["Conv2d", "Sequential.1"]
+    assert not explanation.closed_form
 
 
 def test_explain_on_the_papers_networks():
