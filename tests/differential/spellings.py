@@ -49,6 +49,22 @@ LINEAR = {
         "F.leaky_relu(x, -0.5)",
     ],
     "other kinks": ["x.abs()", "torch.absolute(x)", "F.prelu(x, {bias})", "x.prelu(weight={bias})"],
+    "clamp": [
+        "F.relu6(8 * x)",
+        "F.hardtanh(x, -0.2, max_val=0.3)",
+        "x.clamp(min=-0.1)",
+        "torch.clamp_min(x, -0.2)",
+        "x.clamp_max(max=0.1)",
+    ],
+    "matrices": [
+        "torch.mm(x.reshape(-1, {w}), mat2={matrix}).view(x.shape)",
+        "torch.addmm({matrix}[0], x.reshape(-1, {w}), {matrix}).view(x.shape)",
+        "torch.bmm(x.flatten(1, 2), {matrix}.expand(x.size(0), -1, -1)).view(x.shape)",
+    ],
+    "lookup": [
+        "x.index_select(3, torch.arange({w}) // 2)",
+        "torch.gather(x, dim=3, index=(torch.arange({w}) // 2).expand(x.shape))",
+    ],
     "sum": [
         "x + {conv}(x)",
         "y = {conv}(x); y += x; y",
@@ -156,8 +172,6 @@ OTHERS = [
     "x.tanh()",
     "F.silu({conv}(x), inplace=True)",
     "F.gelu(x) + F.elu(x, 2.0) + x.sigmoid()",
-    "F.relu6(8 * x)",
-    "x.clamp(min=0.1)",
     "{conv}(x) * x",
     "({conv}(x) * torch.inf).tanh()",
     "torch.div({column}, other=x.abs() + 1)",
