@@ -77,7 +77,9 @@ def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
         if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
             plain = False
             continue
-        stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+        stored = tensor.untyped_storage().nbytes()
+        if offset := tensor.storage_offset():
+            stored -= offset * tensor.itemsize
         if stored < tensor.nbytes or not (tensor.is_contiguous() or is_channels_last(tensor)):
             require_span(tensor, stored)
         if tensor.is_neg() or tensor._is_zerotensor():

@@ -8,7 +8,7 @@ import dudley_fast as df
 from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.native import load_extension
 
-from .support import extension, pretend_gpu
+from .support import extension
 from .support.command import cli
 from .support.files import GREY, TRAIN, idx, write
 
@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 if INTERPRETED:
-    from .support import interpreter
+    from .support import interpreter, pretend_gpu
 
     interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:

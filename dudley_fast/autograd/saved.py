@@ -91,16 +91,22 @@ class Parameters:
             )
 
 
-def save_stages(ctx: Any, stages: Sequence[Stage], *others: Tensor) -> None:
+def is_alias(weight: Tensor, v: Tensor) -> bool:
+    return weight.data_ptr() == v.data_ptr()
+
+
+def save_stages(ctx: Any, stages: Sequence[Stage], source: Tensor, *others: Tensor) -> None:
     ctx.parameters = Parameters([stage.layer for stage in stages])
     ctx.sizes = [stage.input_size for stage in stages]
     tensors: list[Tensor | None] = []
     for layer, filters, _, mask, kept in stages:
-        if filters.scale is not None and filters.weight.data_ptr() == layer.v.data_ptr():
-            # Eager keeps the weight that it computed, whatever becomes of `v`.
+        # Eager keeps the weight that it computed, whatever becomes of `v`. Only an input's gradient
+        # can use that: the parameters' own need `v` as it was.
+        outlives_v = source.requires_grad or not layer.v.requires_grad
+        if outlives_v and filters.scale is not None and is_alias(filters.weight, layer.v):
             filters = filters._replace(weight=filters.weight.clone())
         tensors += layer.v if layer.g is None else None, *filters, mask, kept
-    save(ctx, *others, *tensors)
+    save(ctx, source, *others, *tensors)
 
 
 def restored_stages(ctx: Any) -> tuple[list[Stage], Sequence[Tensor]]:

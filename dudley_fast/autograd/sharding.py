@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .saved import restored_stages
+from .saved import is_alias, restored_stages
 from .schedule import Stage, flat_parameters
 
 
@@ -31,8 +31,8 @@ def with_copies(ctx: Any, k: int, stage: Stage) -> Stage:
     v, g, bias = ctx.parameters.of_layer(k)
     if g is None:
         v = layer.v.clone()
-        if filters.weight.data_ptr() == layer.v.data_ptr():
-            filters = filters._replace(weight=filters.weight.clone())
+    if is_alias(filters.weight, layer.v):
+        filters = filters._replace(weight=filters.weight.clone())
     return stage._replace(layer=layer._replace(v=v, g=g, bias=bias), filters=filters)
 
 

@@ -24,6 +24,7 @@ def load_cpu_extension() -> Any:
     return import_module("dudley_fast._cpu")
 
 
+@lru_cache(1024)
 def wins(geometry: Geometry) -> bool:
     """Whether these kernels beat oneDNN and BLAS. A rule, so that every run chooses alike."""
     if geometry.is_linear:
@@ -44,7 +45,9 @@ def wins(geometry: Geometry) -> bool:
 
 
 def floats(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.float().contiguous()
+    if tensor is None or (tensor.dtype is torch.float32 and tensor.is_contiguous()):
+        return tensor
+    return tensor.float().contiguous()
 
 
 class Problem(NamedTuple):
