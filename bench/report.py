@@ -72,7 +72,7 @@ def phases(scratch: Path, rehearsal: bool, data: Path | None) -> list[Phase]:
         command = *on_gpu, *PYTEST, "bench", "-m", marker, *results, *toy
         # The first fills the compilers' caches on many cores. What it tunes in a crowd is not kept.
         untuned = crowded, ("TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE", 0)
-        only = ("-k", "test_layer") if rehearsal else ("--dist=worksteal",)
+        only = ("-k", "test_layer or test_head") if rehearsal else ("--dist=worksteal",)
         compiling = *command, *workers(5 / 8), "--benchmark-disable", *only
         return (
             Part(f"compiling {name}", compiling, untuned, (name,)),

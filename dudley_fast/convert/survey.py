@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from ..nn.layers import WNConv
 from .accelerated import unwrapped
@@ -26,7 +25,10 @@ class Survey(TorchDispatchMode):
     """Each outermost module takes on a copy's state when it is first called."""
 
     def __init__(self) -> None:
+        from torch.utils.flop_counter import flop_registry  # which loads Triton
+
         super().__init__()
+        self.formulas = flop_registry
         self.products: list[Product] = []
         self.inside: list[nn.Module] = []
         self.own_states: dict[nn.Module, dict[str, Any]] = {}
@@ -44,7 +46,7 @@ class Survey(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if formula := flop_registry.get(op.overloadpacket):
+        if formula := self.formulas.get(op.overloadpacket):
             module = self.inside[-1] if self.inside else None
             is_conv, work = op is torch.ops.aten.convolution.default, "matrix product"
             if is_conv:
