@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, get_num_threads
@@ -44,6 +44,10 @@ def wins(geometry: Geometry) -> bool:
     return geometry.groups == 1 or narrowest >= (8 if geometry.taps >= 32 else 16)
 
 
+@overload
+def floats(tensor: Tensor) -> Tensor: ...
+@overload
+def floats(tensor: None) -> None: ...
 def floats(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or (tensor.dtype is torch.float32 and tensor.is_contiguous()):
         return tensor
@@ -89,9 +93,12 @@ class CpuBackend(CpuHead, aten.AtenBackend):
 
     def target(self, fresh: Tensor | None) -> int:
         """The address of a tensor that a kernel is to fill."""
-        if fresh is not None and fresh.nbytes >= HUGE_PAGES_FROM_BYTES:
-            self.extension.prefer_huge_pages(address(fresh), fresh.nbytes)
-        return address(fresh)
+        if fresh is None:
+            return 0
+        start, size = fresh.data_ptr(), fresh.nbytes
+        if size >= HUGE_PAGES_FROM_BYTES:
+            self.extension.prefer_huge_pages(start, size)
+        return start
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         return [
@@ -107,8 +114,8 @@ class CpuBackend(CpuHead, aten.AtenBackend):
 
     def unpacked(self, layer: Layer) -> Filters:
         """The kernels scale and repack `v` themselves, so it is not copied."""
-        v = layer.v.detach().reshape(layer.geometry.weight_shape).float().contiguous()
-        g = floats(layer.g)
+        v, g, shape = floats(layer.v.detach()), floats(layer.g), layer.geometry.weight_shape
+        v = v if v.shape == shape else v.view(shape)
         if g is None:
             return Filters(v)
         scale = g.new_empty(g.numel())
@@ -117,9 +124,8 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         return Filters(v, scale=scale)
 
     def filters(self, filters: Filters) -> Any:
-        return self.extension.Filters(
-            *map(address, (filters.weight, filters.scale, filters.panels))
-        )
+        scale, panels = address(filters.scale), address(filters.panels)
+        return self.extension.Filters(filters.weight.data_ptr(), scale, panels)
 
     def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
         problem = self.problem(geometry, x.shape[0], image_size(x))
@@ -147,9 +153,12 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         # Not a view, so that autograd may add to it in place.
         d_v = weight.view(v.shape).detach() if splits == 1 else weight.new_empty(v.shape)
         d_g = None if g is None else weight.new_empty(g.shape)
-        norm, outputs = self.weight_norm(geometry, *operands), map(address, (d_v, d_g))
-        self.kernels.project(norm, address(weight), splits, *outputs, get_num_threads())
-        return LayerGrads(d_v, d_g, None if bias is None else bias.sum(0))
+        if g is not None or splits > 1:
+            norm, outputs = self.weight_norm(geometry, *operands), map(address, (d_v, d_g))
+            self.kernels.project(norm, address(weight), splits, *outputs, get_num_threads())
+        if bias is not None:
+            bias = bias[0].detach() if splits == 1 else bias.sum(0)
+        return LayerGrads(d_v, d_g, bias)
 
     def arrange(self, x: Tensor) -> Tensor:
         return x if x.shape[1] <= THIN_CHANNELS and x.is_contiguous() else channels_last(x)
@@ -159,19 +168,19 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     ) -> Result:
         """Runs a kernel that fills `out` through an epilogue."""
         bias, scale = floats(epilogue.bias), floats(epilogue.sample_scale)
-        mask = signs = kept = None
+        given = kept = None
+        mask = signs = 0
         activates = epilogue.slope is not None
         if activates and epilogue.mask is not None:
             given = channels_last(epilogue.mask)
-            mask, signs = (given, None) if given.dtype == torch.bool else (None, given)
+            mask, signs = (address(given), 0) if given.dtype is torch.bool else (0, address(given))
         elif activates and epilogue.keep_mask:
             kept = torch.empty_like(out, dtype=torch.bool)
         settings = address(bias), address(scale), activates, epilogue.slope or 0.0
-        native = self.extension.Epilogue(
-            *settings, address(mask), address(signs), self.target(kept)
-        )
+        native = self.extension.Epilogue(*settings, mask, signs, self.target(kept))
         kernel(*operands, native, self.target(out), get_num_threads())
-        return Result(laid_out(out, epilogue.planar), kept)
+        # Only an `out` that is to be planar can have been made otherwise.
+        return Result(laid_out(out, planar=True) if epilogue.planar else out, kept)
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
