@@ -77,7 +77,7 @@ def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
         if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
             plain = False
             continue
-        stored = tensor.untyped_storage().nbytes()
+        stored: int | torch.SymInt = tensor.untyped_storage().nbytes()
         if offset := tensor.storage_offset():
             stored -= offset * tensor.itemsize
         if stored < tensor.nbytes or not (tensor.is_contiguous() or is_channels_last(tensor)):

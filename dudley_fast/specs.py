@@ -33,6 +33,7 @@ class Filters(NamedTuple):
     transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
     scale: Tensor | None = None  # for the CPU kernels, whose planar `weight` still needs it
     panels: Tensor | None = None  # the CPU kernels' transform, for inputs of one size
+    bias: Tensor | None = None  # the GPU kernels' copy, which outlasts a change to the layer's
 
 
 class PartialGrads(NamedTuple):

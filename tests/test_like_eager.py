@@ -145,17 +145,31 @@ def critic_pair(name):
 CRITICS = ["chain", "residual", "smooth"]
 
 
-@pytest.mark.parametrize("counted", [True, False], ids=["in place", "through .data"])
-@pytest.mark.parametrize("name", ["chain", "residual"])
-def test_biases_may_change_before_the_backward_pass(name, counted):
+def check_with_changed_biases(name, counted, device="cpu"):
     def grads(api, model):
         scores, r1 = api.scores_and_r1(model, x)
         for bias in (p for p in model.parameters() if p.ndim == 1):
             (bias.detach() if counted else bias.data).add_(1)
         return plain.grads(scores.sin().sum() + r1.sum(), model.parameters())
 
-    (fast, twin), x = critic_pair(name), torch.randn(4, 3, 8, 8)
-    plain.assert_close(grads(df, fast), grads(plain, twin), 1e-4)
+    (fast, twin), x = critic_pair(name), torch.randn(4, 3, 8, 8, device=device)
+    plain.assert_close(grads(df, fast.to(device)), grads(plain, twin.to(device)), 1e-4)
+
+
+@pytest.mark.parametrize("counted", [True, False], ids=["in place", "through .data"])
+@pytest.mark.parametrize("name", ["chain", "residual"])
+def test_biases_may_change_before_the_backward_pass(name, counted):
+    check_with_changed_biases(name, counted)
+
+
+def test_the_same_on_tritons_weight_norm(device, launches):
+    check_with_changed_biases("residual", False, device)
+    assert "weight_norm" in launches
+
+
+def test_the_same_on_the_cuda_extension(device, native):
+    check_with_changed_biases("chain", False, device)
+    assert "prepare_filters" in native.launches
 
 
 @pytest.mark.parametrize("name", CRITICS)

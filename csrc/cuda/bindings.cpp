@@ -36,7 +36,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Layer>(module, "Layer", py::module_local())
       .def(py::init<Address, Address, Type, int, int, int, int, bool>());
   py::class_<PrepareJob>(module, "PrepareJob", py::module_local())
-      .def(py::init<Layer, Address, Type, Address>());
+      .def(py::init<Layer, Address, Type, Address, Address, Address>());
   py::class_<ProjectJob>(module, "ProjectJob", py::module_local())
       .def(py::init<Layer, Address, Type, int, Address, int, Address, Address, Address>());
   module.def("prepare_filters", &launch_all<PrepareJob>);

@@ -58,6 +58,9 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = layer.g ? load(layer.g, layer.type, filter) / filter_norm(layer, start) : 1.0f;
   const std::int64_t first_row = std::int64_t{filter / layer.group_filters} * layer.length;
   const int column = filter % layer.group_filters;
+  if (job.bias && threadIdx.x == 0) {
+    store(job.bias_copy, layer.type, filter, load(job.bias, layer.type, filter));
+  }
 
   with_type(layer.v, layer.type, [&](auto v) {
 #pragma unroll 4

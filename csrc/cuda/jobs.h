@@ -25,6 +25,7 @@ struct PrepareJob {
   Address weight;
   Type weight_type;
   Address transposed;  // float32. Where it is given, both copies are rounded to TF32
+  Address bias, bias_copy;  // of the layer's type
 };
 
 struct ProjectJob {

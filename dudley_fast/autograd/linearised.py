@@ -206,8 +206,7 @@ class Slopes(Function):
 
             return None, None, None, *differentiate_stages(ctx, slopes, dy, stages, (u, c))
         want_dy, wanted = wanted_work(ctx, dy, stages)
-        reach = len(stages) if want_dy else max(wanted, default=0)
-        ready = for_tangent(ctx, stages, wanted, reach)
+        ready = for_tangent(ctx, stages, wanted)
         layers = [stage.layer for stage in stages]
         u, partials = tangent_pass(
             plan.backend, ready, u, c.contiguous(), wanted, to_the_end=want_dy

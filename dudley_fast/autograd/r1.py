@@ -89,7 +89,7 @@ class ScoresAndR1(Function):
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         want_x, wanted = wanted_work(ctx, x, stages)
         dx = input_grads(plan, stages[0], g, c) if want_x else None
-        ready = for_tangent(ctx, stages, wanted, reach=max(wanted, default=0))
+        ready = for_tangent(ctx, stages, wanted)
         grads = parameter_grads(plan.backend, ready, x, g, c, e, wanted)
         return None, None, dx, *grads
 

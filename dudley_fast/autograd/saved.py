@@ -125,18 +125,14 @@ def restored_stages(ctx: Any) -> tuple[list[Stage], Sequence[Tensor]]:
 def save_for_tangent(ctx: Any, stages: Sequence[Stage], *others: Tensor) -> None:
     """`save_stages`, for a tangent pass. It reads the biases, which eager's backward never does."""
     save_stages(ctx, stages, *others)
-    ctx.biases = None
-    if not ctx.plan.backend.runs_kernels:  # on a GPU, each copy would cost a launch
-        ctx.biases = [None if s.layer.bias is None else s.layer.bias.clone() for s in stages]
+    ctx.biases = [
+        layer.bias.clone() if filters.bias is None and layer.bias is not None else filters.bias
+        for layer, filters, *_ in stages
+    ]
 
 
-def for_tangent(
-    ctx: Any, stages: Sequence[Stage], wanted: Sequence[int], reach: int
-) -> Sequence[Stage]:
-    """`stages`, fit for a tangent pass through the first `reach`, and for `wanted` gradients."""
-    if ctx.biases is None:
-        ctx.parameters.require(norms=wanted, biases=range(reach))
-        return stages
+def for_tangent(ctx: Any, stages: Sequence[Stage], wanted: Sequence[int]) -> Sequence[Stage]:
+    """`stages`, fit for a tangent pass and for the `wanted` gradients."""
     ctx.parameters.require(norms=wanted)
     pairs = zip(stages, ctx.biases, strict=True)
     return [Stage(Layer(*stage.layer[:4], bias), *stage[1:]) for stage, bias in pairs]

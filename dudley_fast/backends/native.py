@@ -45,9 +45,10 @@ class NativeWeightNorm:
     def fill_filters(self, layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
         jobs = [
             self.extension.PrepareJob(
-                self.describe(layer), address(weight), self.types[weight.dtype], address(transposed)
+                *(self.describe(layer), address(each.weight), self.types[each.weight.dtype]),
+                *map(address, (each.transposed, layer.bias, each.bias)),
             )
-            for layer, (weight, transposed, *_) in zip(layers, filters, strict=True)
+            for layer, each in zip(layers, filters, strict=True)
         ]
         self.launch(self.extension.prepare_filters, jobs, layers[0].v)
 

@@ -47,7 +47,7 @@ def dense(layer: Layer) -> Layer:
     geometry, slope, v, g, bias = layer
     if not v.is_contiguous() and not (v.shape == geometry.weight_shape and is_channels_last(v)):
         v = v.contiguous()
-    return Layer(geometry, slope, v, None if g is None else g.contiguous(), bias)
+    return Layer(geometry, slope, v, *(t if t is None else t.contiguous() for t in (g, bias)))
 
 
 class TritonBackend:
@@ -70,14 +70,15 @@ class TritonBackend:
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         filters = []
-        for geometry, _, v, _, _ in layers:
+        for geometry, _, v, _, bias in layers:
             transposed = None
             if arithmetic(dtype, geometry) == "tf32":
                 # Hopper reads TF32 operands only along the reduction, which differs by pass.
                 shape = geometry.groups, geometry.filter_length, geometry.group_outputs
                 transposed = blank(v, shape, dtype)
             weight = blank_images(v, geometry.weight_shape, planar=False, dtype=dtype)
-            filters.append(Filters(weight, transposed))
+            bias_copy = None if bias is None else blank(bias, bias.shape)
+            filters.append(Filters(weight, transposed, bias=bias_copy))
         self.weight_norm.fill_filters([dense(layer) for layer in layers], filters)
         return filters
 

@@ -47,6 +47,8 @@ def weight_norm_kernel(
     g: tl.tensor,
     weight: tl.tensor,
     transposed: tl.tensor,
+    bias: tl.tensor,
+    bias_copy: tl.tensor,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
     GROUP_FILTERS: tl.constexpr,
@@ -55,6 +57,8 @@ def weight_norm_kernel(
 ) -> None:
     o = tl.program_id(0).to(tl.int64)
     v += o * LENGTH
+    if bias is not None:
+        tl.store(bias_copy + o, tl.load(bias + o))
     if g is not None:
         scale = tl.div_rn(tl.load(g + o).to(tl.float32), filter_norm(v, LENGTH, BLOCK))
     for start in range(0, LENGTH, BLOCK):
@@ -140,11 +144,12 @@ def block_for(length: int) -> int:
 
 
 def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
-    for (shape, _, v, g, _), blanks in zip(layers, filters, strict=True):
+    for (shape, _, v, g, bias), blanks in zip(layers, filters, strict=True):
         launch(
             weight_norm_kernel,
             shape.out_channels,
-            *(v, g, *blanks[:2], shape.group_inputs, shape.filter_length, shape.group_outputs),
+            *(v, g, blanks.weight, blanks.transposed, bias, blanks.bias),
+            *(shape.group_inputs, shape.filter_length, shape.group_outputs),
             *(v.is_contiguous(), block_for(shape.filter_length)),
         )
 
