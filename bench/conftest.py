@@ -1,5 +1,6 @@
 """Options and fixtures of `pytest bench/`, and the table that ends it."""
 
+import gc
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -93,7 +94,10 @@ def run(
             draft.write_text(json.dumps(results_so_far(config), indent=1) + "\n")
             draft.replace(path)
 
+    gc.freeze()  # each graph's capture goes through all other objects, which takes a second
     yield run_case
+    gc.unfreeze()
+    gc.collect()
     torch.cuda.empty_cache()
 
 
