@@ -53,12 +53,13 @@ def run_layers(
     planar_output: bool,
     escapes: bool = True,
     unit: Tensor | None = None,
+    from_outside: bool = True,
 ) -> Tensor:
-    """`escapes`: the result may be written to. `unit` comes from `autograd.linearised`."""
+    """`escapes` and `from_outside` are a `Plan`'s. `unit` comes from `autograd.linearised`."""
     fuses = not is_traced() and suits_kernels(x, layers)
     x = checked_input(x, layers)
     if fuses and unit is None:
-        return stack(x, layers, planar_output, escapes)
+        return stack(x, layers, planar_output, escapes, from_outside)
     if fuses and unit is not None:
         return open_stack(x, unit, layers, planar_output, escapes)
     if x.numel() == 0:

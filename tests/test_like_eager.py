@@ -122,6 +122,20 @@ def test_the_input_gradient_after_a_step_is_that_of_the_old_weights(backend, cre
     plain.assert_close(plain.grads(y, [x], create_graph=create_graph), truths, 1e-5)
 
 
+def test_a_captured_critic_copies_its_weights_only_for_an_inputs_gradient():
+    conv = parametrizations.weight_norm(nn.Conv2d(4, 8, 3, padding=1))
+    twin = Around(lambda m, x: m.wide(x.sin()).sin()[:, :4], wide=conv)
+    fast, x = df.accelerate(copied(twin)), torch.randn(2, 3, 8, 8, requires_grad=True)
+    v, saved = fast.wide.parametrizations.weight.original1, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fast(x.detach())
+    assert [t.data_ptr() for t in saved if t.shape == v.shape] == [v.data_ptr()]
+    y = fast(x).sum()
+    with torch.no_grad():
+        v.neg_()
+    plain.assert_close(plain.grads(y, [x]), plain.grads(twin(x).sum(), [x]), 1e-5)
+
+
 def test_the_weight_gradient_after_a_step_is_refused_as_in_eager():
     layer = df.WNConv2d(3, 8, 3)
     y = layer(torch.ones(2, 3, 6, 6)).sum()

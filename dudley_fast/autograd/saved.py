@@ -102,7 +102,7 @@ def save_stages(ctx: Any, stages: Sequence[Stage], source: Tensor, *others: Tens
     for layer, filters, _, mask, kept in stages:
         # Eager keeps the weight that it computed, whatever becomes of `v`. Only an input's gradient
         # can use that: the parameters' own need `v` as it was.
-        outlives_v = source.requires_grad or not layer.v.requires_grad
+        outlives_v = (source.requires_grad and ctx.plan.from_outside) or not layer.v.requires_grad
         if outlives_v and filters.scale is not None and is_alias(filters.weight, layer.v):
             filters = filters._replace(weight=filters.weight.clone())
         tensors += layer.v if layer.g is None else None, *filters, mask, kept

@@ -20,6 +20,7 @@ class Plan(NamedTuple):
     planar_input: bool
     planar_output: bool
     escapes: bool  # the output may be written to
+    from_outside: bool = True  # the input's gradient may go further than the model's own parameters
 
     def layers(self, parameters: Sequence[Tensor | None]) -> list[Layer]:
         return [

@@ -29,14 +29,26 @@ from .schedule import (
 from .sharding import lasting_stages
 
 
-def plan_for(x: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool = True) -> Plan:
+def plan_for(
+    x: Tensor,
+    layers: Sequence[Layer],
+    planar_output: bool,
+    escapes: bool = True,
+    from_outside: bool = True,
+) -> Plan:
     checks.chain(x.shape[1], image_size(x), tuple(layer.geometry for layer in layers))
     shapes = tuple((layer.geometry, layer.slope) for layer in layers)
-    return Plan(backend_for(x), shapes, looks_planar(x), planar_output, escapes)
+    return Plan(backend_for(x), shapes, looks_planar(x), planar_output, escapes, from_outside)
 
 
-def stack(x: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool = True) -> Tensor:
-    plan = plan_for(x, layers, planar_output, escapes)
+def stack(
+    x: Tensor,
+    layers: Sequence[Layer],
+    planar_output: bool,
+    escapes: bool = True,
+    from_outside: bool = True,
+) -> Tensor:
+    plan = plan_for(x, layers, planar_output, escapes, from_outside)
     y: Tensor = Stack.apply(plan, torch.is_grad_enabled(), x, *flat_parameters(layers))
     return y
 

@@ -26,10 +26,15 @@ def as_layer(v: Tensor, g: Tensor | None, bias: Tensor | None, options: Any, slo
 
 
 def fused(
-    x: Tensor, unit: Tensor | None, links: Sequence[Any], planar: bool, escapes: bool
+    x: Tensor,
+    unit: Tensor | None,
+    links: Sequence[Any],
+    planar: bool,
+    escapes: bool,
+    from_outside: bool,
 ) -> Tensor:
     images = x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x[:, :, None, None]
-    y = run_layers(images, [as_layer(*link) for link in links], planar, escapes, unit)
+    y = run_layers(images, [as_layer(*link) for link in links], planar, escapes, unit, from_outside)
     return y if x.ndim == 4 else y.squeeze(2) if x.ndim == 3 else y.flatten(1)
 
 

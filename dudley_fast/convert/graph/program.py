@@ -55,6 +55,7 @@ class Program:
         refuse_the_opaque(captured, inputs)
         self.graph = graph = copy.deepcopy(captured.graph)
         self.effects = effects = Effects(graph)
+        self.input_learns = any(type(each) is Tensor and each.requires_grad for each in inputs)
         region = find_region(graph, effects, inputs)
         self.varying = region.nodes if isinstance(region, Region) else frozenset()
         runs = find_runs(graph, effects, self.varying)
@@ -190,7 +191,9 @@ class Program:
         ]
         unit = self.unit if head in self.varying else None
         escapes = self.effects.overwritten_later(tail)
-        self.replace(tail, calls.fused, operand(head), unit, links, False, escapes)
+        self.replace(
+            tail, calls.fused, operand(head), unit, links, False, escapes, self.input_learns
+        )
         for node in reversed([*dict.fromkeys(spare), *(n for link in run for n in link.nodes)]):
             if not node.users:
                 self.graph.erase_node(node)
