@@ -1,6 +1,5 @@
 """For a long run, name the seeds: `DUDLEY_FAST_TEST_SEEDS=0:1000 pytest tests/differential`."""
 
-import math
 import os
 import random
 import re
@@ -154,13 +153,14 @@ def test_the_certified_bound_is_above_every_slope(seed):
     random.Random(0).shuffle(every)
     script.add(every[seed % len(every)])
     source = script.as_module()
-    model, refusal = drawing.build(source, df).double().eval(), ""
+    model = drawing.build(source, df).double().eval()
     try:
         upper = df.lipschitz_bound(model, shape[1:]).upper
     except df.NoKnownBound as error:
-        upper, refusal = math.inf, str(error)
-    assert "has a slope of" not in refusal, source
+        if "has a slope of" in str(error):  # the bound fell below the search's own slope
+            raise
+        pytest.skip(f"no bound is claimed: {error}")
     for scale in (0.1, 1.0, 3.0):
         x = scale * torch.randn(shape, dtype=torch.float64)
         jacobian = torch.autograd.functional.jacobian(lambda x: model(x).flatten(), x).flatten(1)
-        assert refusal or torch.linalg.matrix_norm(jacobian, 2) <= upper * (1 + 1e-12), source
+        assert torch.linalg.matrix_norm(jacobian, 2) <= upper * (1 + 1e-12), source
