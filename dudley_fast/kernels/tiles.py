@@ -92,7 +92,9 @@ def suitable_tiles(product: Product) -> tuple[Tile, ...]:
 @lru_cache(maxsize=4096)
 def conv_tile(product: Product) -> Tile:
     """The largest suitable tile that still fills the GPU, or else one that shortens the wait."""
-    tiles = suitable_tiles(product)
+    suitable = suitable_tiles(product)
+    # Halving 32 columns only gathers each patch twice, and is one more kernel to compile.
+    tiles = [tile for tile in suitable if tile.columns >= 32] or suitable
     tile = next((tile for tile in tiles if tile_count(product, tile) >= FULL_GRID), tiles[-1])
     sliced = SLICED_TILES[product.arithmetic]
     waits = tile_count(product, tile) < 64 and product.depth > 16 * tile.depth
