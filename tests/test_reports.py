@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -31,7 +32,9 @@ def test_the_whole_flow_rehearsed(tmp_path):
         "--out",
         "toy.json",
     )
-    subprocess.run(command, cwd=clone)
+    # In what it takes for one of xdist's workers, pytest-benchmark times nothing.
+    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    subprocess.run(command, cwd=clone, env=environment)
     results = json.loads((clone / "toy.json").read_text())
     assert not {name: part for name, part in results["parts"].items() if part["status"] != "passed"}
     assert list(clone.glob("dudley_fast/_C*.so"))
