@@ -121,9 +121,11 @@ def tensors_in(output: Any, strangers: list[str]) -> list[Tensor]:
     for leaf in tree_leaves(output):
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
+        elif leaf is None or isinstance(leaf, (int, float, str)):
+            continue
         elif dataclasses.is_dataclass(leaf):
             fields = [getattr(leaf, field.name) for field in dataclasses.fields(leaf)]
             tensors += tensors_in(fields, strangers)
-        elif not (leaf is None or isinstance(leaf, (int, float, str))):
+        else:
             strangers.append(type(leaf).__name__)
     return tensors
