@@ -104,7 +104,8 @@ def run(
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Any:
     outcome = yield
-    if config.stash.get(RECORDS, None):
+    # The report keeps the end of the output, where this table would hide any failure.
+    if config.stash.get(RECORDS, None) and not config.getoption("--benchmark-quiet"):
         terminalreporter.section("throughput")
         terminalreporter.write_line(f"{results_table(results_so_far(config))}\n\n{LEGEND}")
     return outcome

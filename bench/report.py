@@ -69,7 +69,7 @@ def phases(scratch: Path, rehearsal: bool, data: Path | None) -> list[Phase]:
 
     def benchmarks(name: str, marker: str) -> tuple[Part, Part]:
         results = f"--results={scratch / 'benchmarks.json'}", "--resume"
-        command = *on_gpu, *PYTEST, "bench", "-m", marker, *results, *toy
+        command = *on_gpu, *PYTEST, "bench", "-m", marker, "--benchmark-quiet", *results, *toy
         # The first fills the compilers' caches on many cores. What it tunes in a crowd is not kept.
         untuned = crowded, ("TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE", 0)
         only = ("-k", "test_layer or test_head") if rehearsal else ("--dist=worksteal",)

@@ -10,6 +10,7 @@ KERNELS is `aten`, which takes the kernels' place, or `stub`, for Triton's real 
 
 import contextlib
 import functools
+import importlib
 import os
 import runpy
 import sys
@@ -188,4 +189,5 @@ def main(kernels, module, *arguments):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # Under its own name, because Dynamo looks the mode's globals up, and `__main__` will change.
+    importlib.import_module(__spec__.name).main(*sys.argv[1:])
