@@ -47,12 +47,12 @@ from .stack import differentiate_stages, gated, plan_for, sites_and_weights
 
 
 def linearised_call(
-    network: Callable[..., Sequence[Any]], inputs: Sequence[Any], source: int, scores: int
+    network: Callable[..., Sequence[Any]], inputs: Sequence[Any], source: int
 ) -> tuple[Any, ...]:
     """The outputs of `network(unit, *inputs)`, which reads no tensor with a gradient but those.
 
-    Output number `scores` must be homogeneous in input number `source`, and give each sample one
-    score of its own. No other output may depend on that input.
+    The first output must be homogeneous in input number `source`, and give each sample one score
+    of its own. No other output may depend on that input.
     """
     x, operands = inputs[source], list(inputs)
     operands[source] = None
@@ -62,15 +62,13 @@ def linearised_call(
     operands[source] = x.detach().requires_grad_()
     wide = torch.promote_types(x.dtype, torch.float32)
     unit = torch.ones(len(x), dtype=wide, device=x.device, requires_grad=True)
-    outputs = list(network(unit, *operands))
-    h = outputs.pop(scores)
+    h, *outputs = network(unit, *operands)
     g, s = torch.autograd.grad(
         h, (operands[source], unit), torch.ones_like(h), create_graph=True, allow_unused=True
     )
     if scale:
         g, s, *outputs = scale.around_outputs(g, s, outputs)
-    outputs.insert(scores, Linearised.apply(h.detach(), x, g, s))
-    return tuple(outputs)
+    return Linearised.apply(h.detach(), x, g, s), *outputs
 
 
 def selected(scores: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
 
     report_chain(sequence, run, x)
     if wants_closed_form() and x.requires_grad and gives_scores(run, x):
-        scores: Tensor = linearised_call(network, [x, *flat_parameters(run.layers)], 0, 0)[0]
+        scores: Tensor = linearised_call(network, [x, *flat_parameters(run.layers)], 0)[0]
         return selected(scores) if run.layers[-1].slope == 0 else scores
     return execute(run, x)
 

@@ -60,7 +60,7 @@ class ClosedForm:
         return values
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        values = list(linearised_call(self.front_without_features, inputs, self.source, 0))
+        values = list(linearised_call(self.front_without_features, inputs, self.source))
         if self.ends_in_relu:
             values[0] = selected(values[0])
         if features := values[self.features]:

@@ -71,9 +71,8 @@ def region_from(source: Node, effects: Effects) -> Region | str:
     order = dependents(source)
     varying, faults = set(order), dict[Node, str]()
     for node in order[1:]:
-        if effects.is_tangled(
-            node
-        ):  # then the graph's edges do not show all that the input reaches
+        # After such a write, the graph's edges do not show all that the input reaches.
+        if effects.is_tangled(node):
             return f"{description(node)} shares memory that is written in place"
         if earlier := [faults[each] for each in value_inputs(node) if each in faults]:
             faults[node] = earlier[0]
