@@ -3,11 +3,10 @@
 from . import functional, models
 from .backends import use_backend
 from .convert import accelerate, explain, fold, restore
-from .graphs import graphed
+from .cuda_graphs import graphed
 from .lipschitz import NoKnownBound, critic_measures, lipschitz_bound
-from .loss import DudleyLoss
+from .loss import DudleyLoss, scores_and_r1
 from .nn import WNConv1d, WNConv2d, WNLinear, rename_weight_norm_keys
-from .r1 import scores_and_r1
 from .specs import CriticTerms
 
 __version__ = "0.1.0"

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch._C import _has_storage as has_storage
 
-from .geometry import Geometry, Size
 from .layout import is_channels_last
+from .plan.geometry import Geometry, Size
 from .specs import Bound, Layer, Norm, Objective
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

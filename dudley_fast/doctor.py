@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from . import DudleyLoss, WNConv2d, __version__, reference, use_backend
 from .backends.choice import NAMES, why_not
-from .backends.cpu import load_cpu_extension
-from .convert.runs import whole_critic
+from .backends.cpu.backend import load_cpu_extension
+from .capture.runs import whole_critic
 from .specs import Objective
 
 # Of the whole gradient, against float64. Rounding flips a few activations, which dominates; a

@@ -9,8 +9,8 @@ from . import checks, reference
 from .autograd.head import critic_head, generator_head
 from .checks import Ints
 from .dispatch import is_traced, run_layers
-from .geometry import Geometry, conv_geometry, same_padding
 from .layout import image_size, looks_planar
+from .plan.geometry import Geometry, conv_geometry, same_padding
 from .specs import Bound, CriticTerms, Layer, Norm
 
 __all__ = ["critic_loss", "generator_loss", "wn_conv1d", "wn_conv2d", "wn_linear"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .geometry import Size
+from .plan.geometry import Size
 
 CHANNELS_LAST = torch.channels_last
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from .geometry import Geometry, Size
+from .plan.geometry import Geometry, Size
 
 Bound = Literal["linear", "tanh", "softplus"] | None
 Norm = Literal["rms", "l2"]

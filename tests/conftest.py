@@ -6,7 +6,7 @@ import torch
 
 import dudley_fast as df
 from dudley_fast.backends.choice import why_not
-from dudley_fast.backends.native import load_extension
+from dudley_fast.backends.gpu.native import load_extension
 
 from .support import extension
 from .support.command import cli
@@ -121,7 +121,7 @@ def gpu(request, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the stand-in is for machines without a GPU")
     for name in ("TIMED_CALLS", "TIMED_ROUNDS"):  # the interpreter is slow
-        monkeypatch.setattr(f"dudley_fast.backends.tuned.{name}", 1)
+        monkeypatch.setattr(f"dudley_fast.backends.gpu.tuned.{name}", 1)
     with pretend_gpu.pretending():
         yield False
 

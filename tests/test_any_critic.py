@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dudley_fast as df
 from bench.families import FAMILIES
-from dudley_fast.backends.aten import AtenBackend
+from dudley_fast.backends.aten.backend import AtenBackend
 
 from .support import cases, critics, plain
 from .support.critics import Around, Cube, compare, images, pair

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import dudley_fast as df
-from dudley_fast.convert.request import input_gradient_to_follow
+from dudley_fast.capture.request import input_gradient_to_follow
 
 from .support import cases, plain
 from .support.critics import Around, Cube, compare, images, pair

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dudley_fast.backends.aten import AtenBackend
-from dudley_fast.backends.cpu import CpuBackend
+from dudley_fast.backends.aten.backend import AtenBackend
+from dudley_fast.backends.cpu.backend import CpuBackend
 
 from .support.command import assert_same_run, cli
 from .support.files import COLOUR, GREY, TRAIN, idx, pictures, write

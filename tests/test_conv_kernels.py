@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from dudley_fast.backends import backend_for
-from dudley_fast.geometry import Geometry
-from dudley_fast.kernels.conv_weight_grad import bias_grad
-from dudley_fast.kernels.epilogue import apply_epilogue
-from dudley_fast.kernels.indexing import divisor
-from dudley_fast.kernels.tiles import ALL_TILES
+from dudley_fast.backends.gpu.kernels.conv_weight_grad import bias_grad
+from dudley_fast.backends.gpu.kernels.epilogue import apply_epilogue
+from dudley_fast.backends.gpu.kernels.indexing import divisor
+from dudley_fast.backends.gpu.kernels.tiles import ALL_TILES
 from dudley_fast.layout import channels_last
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain

@@ -14,10 +14,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dudley_fast as df
 from dudley_fast.backends import backend_for
-from dudley_fast.backends.aten import AtenBackend
-from dudley_fast.backends.cpu import CpuBackend, wins
-from dudley_fast.geometry import Geometry
+from dudley_fast.backends.aten.backend import AtenBackend
+from dudley_fast.backends.cpu.backend import CpuBackend, wins
 from dudley_fast.layout import channels_last
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain

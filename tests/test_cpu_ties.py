@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import dudley_fast as df
-from dudley_fast.backends.cpu import CpuBackend
-from dudley_fast.geometry import Geometry
+from dudley_fast.backends.cpu.backend import CpuBackend
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import plain

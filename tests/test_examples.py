@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dudley_fast.convert import graph
+from dudley_fast.capture import graph
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import dudley_fast as df
-from dudley_fast import graphs
-from dudley_fast.backends.tuner import Tuner
+from dudley_fast import cuda_graphs
+from dudley_fast.backends.gpu.tuner import Tuner
 from dudley_fast.train import Trainer
 
 from .support import cases, plain
@@ -47,7 +47,7 @@ def test_many_shapes_do_not_hold_many_graphs(place):
     fast = df.graphed(lambda x: x.sum(), warmup=1)
     for size in [*range(1, 20)] * 3:
         assert fast(torch.ones(size, device=place)).item() == size
-    assert len(fast.recordings) == graphs.MAX_GRAPHS
+    assert len(fast.recordings) == cuda_graphs.MAX_GRAPHS
 
 
 def test_a_dropped_step_frees_its_graph_at_once(place, without_the_collector):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dudley_fast as df
-from dudley_fast.kernels import batch_norm
+from dudley_fast.backends.gpu.kernels import batch_norm
 from dudley_fast.train import Trainer
 
 from .support import cases, plain
@@ -61,7 +61,7 @@ def test_a_training_iteration_on_native(device, native, launches):
 
 @pytest.mark.parametrize("path", ["apart", "general"])
 def test_the_other_r1_paths(path, device, launches, monkeypatch):
-    monkeypatch.setattr("dudley_fast.r1.JOIN_UP_TO_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr("dudley_fast.loss.r1.JOIN_UP_TO_MULTIPLY_ADDS", 0)
     critic = cases.tiny_critic().to(device)
     if path == "general":
         critic.insert(1, nn.Tanh())

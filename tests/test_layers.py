@@ -14,8 +14,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.utils.parametrizations import weight_norm
 
 import dudley_fast as df
-from dudley_fast.backends.aten import AtenBackend
-from dudley_fast.geometry import Geometry
+from dudley_fast.backends.aten.backend import AtenBackend
+from dudley_fast.plan.geometry import Geometry
 
 from .support import cases, plain
 

@@ -13,8 +13,8 @@ from torch.nn.utils import parametrizations
 
 import dudley_fast as df
 from dudley_fast.convert.copying import copied
-from dudley_fast.geometry import Geometry
 from dudley_fast.lipschitz import conv_norm, propagation
+from dudley_fast.plan.geometry import Geometry
 
 from .support import cases, critics
 from .support.critics import Around

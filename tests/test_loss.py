@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 
 import dudley_fast as df
-from dudley_fast.backends.aten import AtenBackend
+from dudley_fast.backends.aten.backend import AtenBackend
 
 from .support import cases, plain
 
@@ -54,7 +54,7 @@ def test_every_setting_matches_the_formulas(bound, norm, r1_weight, path, monkey
     critic = cases.tiny_critic().double()
     if path == "general":
         critic.insert(1, nn.BatchNorm2d(8).double())
-    monkeypatch.setattr("dudley_fast.r1.joins", lambda *_: path == "joined")
+    monkeypatch.setattr("dudley_fast.loss.r1.joins", lambda *_: path == "joined")
     twin = plain.twin(critic)
     real, fake = torch.randn(7, 3, 8, 8, dtype=torch.float64).split([4, 3])
     real = real.clone().requires_grad_()

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from dudley_fast.convert import pacing
+from dudley_fast.capture import pacing
 
 from .support import cases, plain
 from .support.critics import STEPS, Around, Step, compare, images, pair

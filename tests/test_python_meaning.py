@@ -273,7 +273,7 @@ def test_a_classs_own_pickling_wins(kind):
     model.unpicklable = (step for step in ())
     expected = df.accelerate(model)(x)
     data = pickle.dumps(model)
-    assert b"dudley_fast.convert" not in data
+    assert b"dudley_fast" not in data
     torch.testing.assert_close(pickle.loads(data)(x), expected)
     replica = copy.deepcopy(model)
     assert is_fused(replica(x))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dudley_fast as df
 from dudley_fast.autograd.r1 import closed_form_r1
-from dudley_fast.geometry import Geometry
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Layer
 
 from .support import cases, plain

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 from torch.utils._pytree import tree_leaves
 
 import dudley_fast as df
-from dudley_fast.backends.aten import AtenBackend
+from dudley_fast.backends.aten.backend import AtenBackend
 
 from .support import cases, plain
 from .support.critics import images, pair

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dudley_fast.backends import native
-from dudley_fast.backends.triton import TritonBackend
+from dudley_fast.backends.gpu import native
+from dudley_fast.backends.gpu.triton import TritonBackend
 
 from .support import extension, filters
 

@@ -8,11 +8,11 @@ import torch
 
 import dudley_fast as df
 from dudley_fast.autograd import head, stack, upsampling
-from dudley_fast.backends import tuned
-from dudley_fast.backends.agreement import Terms, agrees
-from dudley_fast.backends.triton import TritonBackend
-from dudley_fast.backends.tuner import BASELINE, Contest, Tuner, WinnerStore
-from dudley_fast.kernels import tiles, weight_norm
+from dudley_fast.backends.gpu import tuned
+from dudley_fast.backends.gpu.agreement import Terms, agrees
+from dudley_fast.backends.gpu.kernels import tiles, weight_norm
+from dudley_fast.backends.gpu.triton import TritonBackend
+from dudley_fast.backends.gpu.tuner import BASELINE, Contest, Tuner, WinnerStore
 from dudley_fast.specs import PartialGrads, Result
 
 from .support import cases, plain

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from dudley_fast.backends import backend_for
-from dudley_fast.geometry import Geometry
-from dudley_fast.kernels import conv_weight_grad
-from dudley_fast.kernels.epilogue import apply_epilogue
+from dudley_fast.backends.gpu.kernels import conv_weight_grad
+from dudley_fast.backends.gpu.kernels.epilogue import apply_epilogue
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import interpreter, plain

@@ -1,4 +1,4 @@
-// The critic's loss head, whose formulas are those of dudley_fast/kernels/head.py. Scores are few,
+// The critic's loss head, whose formulas are those of dudley_fast/backends/gpu/kernels/head.py. Scores are few,
 // so one thread sums them in double precision, and this is compiled only once.
 #pragma once
 

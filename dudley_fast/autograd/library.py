@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import checks, reference
 from ..backends import backend_for
-from ..geometry import Geometry
 from ..layout import blank_images, image_size, looks_planar
+from ..plan.geometry import Geometry
 from ..specs import Epilogue, Layer
 from .engine import Grads
 from .primitives import Site, summed_weight_grad

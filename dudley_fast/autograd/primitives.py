@@ -15,8 +15,8 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .. import reference
 from ..backends import Backend
-from ..geometry import Geometry, Size
 from ..layout import CHANNELS_LAST, channels_last
+from ..plan.geometry import Geometry, Size
 from ..specs import Epilogue, Filters, Layer, PartialGrads
 from .engine import Grads, backward_pass, fuses_backward, wanted_grads, without_autocast
 from .saved import restored, save

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..backends import Backend
-from ..geometry import Geometry, Size
 from ..layout import channels_last, image_size
+from ..plan.geometry import Geometry, Size
 from ..specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads
 from .engine import Grads, grad_nodes, will_use
 

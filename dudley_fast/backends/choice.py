@@ -11,11 +11,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ..geometry import Geometry
-from .aten import AtenBackend
-from .cpu import CpuBackend, load_cpu_extension, wins
+from ..plan.geometry import Geometry
+from .aten.backend import AtenBackend
+from .cpu.backend import CpuBackend, load_cpu_extension, wins
+from .gpu.native import NativeWeightNorm, load_extension
 from .interface import Backend
-from .native import NativeWeightNorm, load_extension
 
 NAMES = ("auto", "triton", "native", "aten")
 VARIABLE = "DUDLEY_FAST_BACKEND"
@@ -47,8 +47,8 @@ def use_backend(name: str) -> Iterator[None]:
 def why_not_triton(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
-    from ..kernels.launch import INTERPRETED
-    from ..kernels.r1 import squared_norms
+    from .gpu.kernels.launch import INTERPRETED
+    from .gpu.kernels.penalty import squared_norms
 
     # Meta tensors are for compiling the kernels without running them.
     if device.type == "meta" or (INTERPRETED and device.type == "cpu"):
@@ -123,9 +123,9 @@ def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend
     ):
         return AtenBackend()
 
-    from ..kernels import weight_norm
-    from .triton import TritonBackend, WeightNormKernels
-    from .tuned import TunedBackend, gpu_tuner
+    from .gpu.kernels import weight_norm
+    from .gpu.triton import TritonBackend, WeightNormKernels
+    from .gpu.tuned import TunedBackend, gpu_tuner
 
     kernels: WeightNormKernels = weight_norm
     if name != "triton" and not why_not("native", device, dtype):

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..geometry import Geometry, Size
+from ..plan.geometry import Geometry, Size
 from ..specs import Epilogue, Filters, Layer, LayerGrads, Normalisation, PartialGrads, Result
 
 

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
+from ..capture.recognise import is_accelerated, original_class
+from ..capture.running import CAPTURE, ROUTE, Route, fused_forward, route, unroute
 from ..dispatch import is_traced
 from ..nn.keys import adopt_keys
 from ..nn.layers import WNLayer
 from .copying import allow_pickling, detach_into, own_reduction, pickles_itself, reduce_parametrized
-from .recognise import is_accelerated, original_class
-from .running import CAPTURE, ROUTE, Route, fused_forward, route, unroute
 
 Model = TypeVar("Model", bound=nn.Module)
 

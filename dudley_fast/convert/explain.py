@@ -10,15 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 from .. import checks
 from ..autograd.engine import autocast_dtype
+from ..capture.graph.calls import geometry_of
+from ..capture.recognise import is_accelerated
+from ..capture.request import Break, Finding, LayerReport, fused_report, input_gradient_to_follow
+from ..capture.runs import whole_critic
+from ..capture.sequential import report_chain
 from ..nn.layers import WNConv, WNLayer
 from ..specs import Layer
 from .accelerated import unwrapped
 from .copying import copied
-from .graph.calls import geometry_of
-from .recognise import is_accelerated
-from .request import Break, Finding, LayerReport, fused_report, input_gradient_to_follow
-from .runs import whole_critic
-from .sequential import report_chain
 from .survey import Product, surveyed
 
 NOT_ACCELERATED = "it is not accelerated: call `critic = accelerate(critic)`"

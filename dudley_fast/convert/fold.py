@@ -9,11 +9,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import reference
+from ..capture.recognise import normalised_weight, original_class
+from ..capture.running import CAPTURE
 from ..nn.layers import WNConv, WNLayer
 from .accelerated import unwrapped
 from .copying import copied, old_key_hooks
-from .recognise import normalised_weight, original_class
-from .running import CAPTURE
 
 
 def fold(model: nn.Module) -> nn.Module:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .. import checks
+from ..capture.breaks import CaptureError
+from ..capture.capturing import Captured, captured_graph
 from ..convert.accelerated import unwrapped
-from ..convert.breaks import CaptureError
-from ..convert.capture import Captured, captured_graph
 from ..convert.copying import copied
 from .propagation import LayerBound, Propagation
 from .rules import NoKnownBound

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..geometry import Geometry, Size
+from ..plan.geometry import Geometry, Size
 
 ROUNDING_MARGIN = 1 + 1e-5
 LOOSE = 1.12

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .. import reference
-from ..convert.graph.effects import Effects
-from ..convert.graph.nodes import (
+from ..capture.graph.effects import Effects
+from ..capture.graph.nodes import (
     Call,
     arguments_among,
     call_of,
@@ -27,7 +27,7 @@ from ..convert.graph.nodes import (
     storages,
     value_inputs,
 )
-from ..convert.graph.ops import Kind
+from ..capture.graph.ops import Kind
 from .rules import NoKnownBound, constant_of, floor_of, largest, smallest
 
 NOISE_PROOF = (Kind.SUM, Kind.JOIN, Kind.EXTREME)

@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from .. import reference
 from ..autograd.library import as_geometry
-from ..convert.graph.nodes import Call, description, per_axis
-from ..convert.graph.ops import Kind
-from ..geometry import Size, conv_geometry
+from ..capture.graph.nodes import Call, description, per_axis
+from ..capture.graph.ops import Kind
+from ..plan.geometry import Size, conv_geometry
 from .conv_norm import ROUNDING_MARGIN, conv_norm, largest_singular_values
 
 IN_TRAINING = "is in training mode; call `model.eval()` first"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import checks, functional, reference
 from ..checks import Ints
-from ..geometry import same_padding
+from ..plan.geometry import same_padding
 from .derived_weight import DerivedWeight
 from .keys import adopt_keys
 

@@ -11,7 +11,7 @@ import torch
 
 import dudley_fast as df
 from dudley_fast.backends.choice import why_not
-from dudley_fast.convert.graph.ops import OPS
+from dudley_fast.capture.graph.ops import OPS
 
 from . import drawing, spellings
 from .comparison import USES, Pair

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import dudley_fast as df
-from dudley_fast.geometry import Geometry
+from dudley_fast.plan.geometry import Geometry
 
 DTYPES = {
     "ieee": torch.float32,

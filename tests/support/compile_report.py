@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dudley_fast as df
 from dudley_fast.backends import backend_for
-from dudley_fast.geometry import Geometry
-from dudley_fast.kernels.conv_weight_grad import bias_grad
-from dudley_fast.kernels.epilogue import apply_epilogue
-from dudley_fast.kernels.products import round_to_tf32
-from dudley_fast.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
+from dudley_fast.backends.gpu.kernels.conv_weight_grad import bias_grad
+from dudley_fast.backends.gpu.kernels.epilogue import apply_epilogue
+from dudley_fast.backends.gpu.kernels.products import round_to_tf32
+from dudley_fast.backends.gpu.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 from dudley_fast.train import Trainer
 

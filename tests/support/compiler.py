@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dudley_fast.kernels.tiles import ceil_div
+from dudley_fast.backends.gpu.kernels.tiles import ceil_div
 
 from . import machine_code
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dudley_fast.backends.cpu import CpuBackend, load_cpu_extension
-from dudley_fast.geometry import Geometry
+from dudley_fast.backends.cpu.backend import CpuBackend, load_cpu_extension
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from . import cases, plain

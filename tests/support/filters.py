@@ -3,7 +3,7 @@
 import torch
 
 from dudley_fast import reference
-from dudley_fast.geometry import Geometry
+from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Layer, PartialGrads
 
 from . import plain

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dudley_fast.backends import choice
-from dudley_fast.backends.aten import AtenBackend
+from dudley_fast.backends.aten.backend import AtenBackend
 
 from .pretend_cuda import Cuda, index_of
 
@@ -140,7 +140,7 @@ def launch_patch(mode, cuda):
 
 
 def forget_devices():
-    from dudley_fast.backends.tuned import gpu_tuner
+    from dudley_fast.backends.gpu.tuned import gpu_tuner
 
     for cached in (choice.load_backend, choice.why_not_triton, choice.why_not_native, gpu_tuner):
         cached.cache_clear()

@@ -22,7 +22,8 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaDriver
 
-from dudley_fast.backends import choice, tuned
+from dudley_fast.backends import choice
+from dudley_fast.backends.gpu import tuned
 
 from . import extension
 

@@ -1,0 +1,1 @@
+"""The C++ kernels of csrc/cpu as a back end."""

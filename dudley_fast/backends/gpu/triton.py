@@ -1,0 +1,150 @@
+"""The Triton kernels as a back end, with tiles chosen by rule."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ...layout import blank_images, is_channels_last
+from ...plan.geometry import Geometry, Size
+from ...specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
+from ..aten.convs import as_images
+from .kernels import batch_norm as normalisation
+from .kernels import head, penalty
+from .kernels.conv_forward import conv_forward, forward_product
+from .kernels.conv_input_grad import conv_input_grad, input_grad_product
+from .kernels.conv_weight_grad import conv_weight_grad, weight_grad_product
+from .kernels.epilogue import apply_epilogue
+from .kernels.launch import arithmetic, blank, readable
+from .kernels.tiles import Product, Tile, conv_tile, weight_grad_tile
+
+
+class WeightNormKernels(Protocol):
+    """Triton's, with a launch a layer, or the extension's, with one for all."""
+
+    def fill_filters(self, layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
+        """Write `filters`. Where they have a transposed copy, both are rounded to TF32."""
+
+    def fill_grads(
+        self, layers: Sequence[Layer], partials: Sequence[PartialGrads], grads: Sequence[LayerGrads]
+    ) -> None:
+        """Write `grads`, each `v` in its parameter's layout."""
+
+
+def input_grad_work(
+    dy: Tensor, geometry: Geometry, size: Size, epilogue: Epilogue
+) -> tuple[Geometry, Size, Product]:
+    """The input gradient as the kernel runs it."""
+    if geometry.taps > 1 and geometry.covers(size) and not epilogue.planar:
+        # Each pixel meets one tap of a covering conv: the others would multiply zeros.
+        geometry, size = geometry.flattened(), (1, 1)
+    return geometry, size, input_grad_product(dy, geometry, size)
+
+
+def dense(layer: Layer) -> Layer:
+    """`layer` with parameters that a kernel can walk: `v` planar or channels-last."""
+    geometry, slope, v, g, bias = layer
+    if not v.is_contiguous() and not (v.shape == geometry.weight_shape and is_channels_last(v)):
+        v = v.contiguous()
+    return Layer(geometry, slope, v, *(t if t is None else t.contiguous() for t in (g, bias)))
+
+
+class TritonBackend:
+    runs_kernels = True
+
+    batch_norm = staticmethod(normalisation.batch_norm)
+    batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
+    critic_head = staticmethod(head.critic_head)
+    critic_head_backward = staticmethod(head.critic_head_backward)
+    generator_head = staticmethod(head.generator_head)
+    generator_head_backward = staticmethod(head.generator_head_backward)
+    squared_norms = staticmethod(penalty.squared_norms)
+    tangent_seed = staticmethod(penalty.tangent_seed)
+
+    def __init__(self, weight_norm: WeightNormKernels) -> None:
+        self.weight_norm = weight_norm
+
+    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        return True
+
+    def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
+        filters = []
+        for geometry, _, v, _, bias in layers:
+            transposed = None
+            if arithmetic(dtype, geometry) == "tf32":
+                # Hopper reads TF32 operands only along the reduction, which differs by pass.
+                shape = geometry.groups, geometry.filter_length, geometry.group_outputs
+                transposed = blank(v, shape, dtype)
+            weight = blank_images(v, geometry.weight_shape, planar=False, dtype=dtype)
+            bias_copy = None if bias is None else blank(bias, bias.shape)
+            filters.append(Filters(weight, transposed, bias=bias_copy))
+        self.weight_norm.fill_filters([dense(layer) for layer in layers], filters)
+        return filters
+
+    def project(
+        self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
+    ) -> list[LayerGrads]:
+        layers = [dense(layer) for layer in layers]
+        grads = [
+            LayerGrads(
+                torch.empty_like(v),
+                None if g is None else blank(g, g.shape),
+                None if partial.bias is None else blank(v, (len(v),)),
+            )
+            for (_, _, v, g, _), partial in zip(layers, partials, strict=True)
+        ]
+        self.weight_norm.fill_grads(layers, partials, grads)
+        return grads
+
+    def arrange(self, x: Tensor) -> Tensor:
+        return readable(x)
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+        return filters
+
+    def conv(
+        self,
+        x: Tensor,
+        filters: Filters,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        tile: Tile | None = None,
+    ) -> Result:
+        tile = tile or conv_tile(forward_product(x, geometry))
+        return conv_forward(x, filters, geometry, epilogue, tile)
+
+    def input_grad(
+        self,
+        dy: Tensor,
+        filters: Filters,
+        geometry: Geometry,
+        size: Size,
+        epilogue: Epilogue,
+        tile: Tile | None = None,
+    ) -> Result:
+        as_run, run_size, product = input_grad_work(dy, geometry, size, epilogue)
+        result = conv_input_grad(
+            dy, filters, as_run, run_size, epilogue, tile or conv_tile(product)
+        )
+        if as_run is geometry:
+            return result
+        values, _, moments = result
+        if moments is not None:
+            moments = moments.view(2, -1, geometry.in_channels)
+        return Result(as_images(values.flatten(1), size).detach(), None, moments)
+
+    def weight_grad(
+        self,
+        x: Tensor,
+        dy: Tensor,
+        geometry: Geometry,
+        with_bias: bool,
+        sample_scale: Tensor | None = None,
+        tile: Tile | None = None,
+    ) -> PartialGrads:
+        tile = tile or weight_grad_tile(weight_grad_product(dy, geometry))
+        return conv_weight_grad(x, dy, geometry, with_bias, sample_scale, tile)
+
+    def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
+        return apply_epilogue(dy, Epilogue(slope=slope, mask=mask)).values

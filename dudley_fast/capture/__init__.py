@@ -1,0 +1,1 @@
+"""From a module to graphs, and from those to the fused ops."""

@@ -1,0 +1,1 @@
+"""What is to be computed, without any tensor."""
