@@ -1,1 +1,1 @@
-"""Benchmarks, and the report for a GPU machine. docs/benchmarks.md describes both."""
+"""Benchmarks, experiments and the report for a GPU machine. docs/benchmarks.md has a map."""

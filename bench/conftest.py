@@ -9,10 +9,11 @@ from typing import Any
 import pytest
 import torch
 
-from .cases import TOY
-from .measure import Race, environment
-from .table import LEGEND, results_table
-from .variants import OURS, Case, Setting
+from .environment import environment
+from .publish.table import LEGEND, results_table
+from .racing.race import Race
+from .racing.variants import OURS, Case, Setting
+from .work.paper import TOY
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 RECORDS = pytest.StashKey[list[dict[str, Any]]]()

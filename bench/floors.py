@@ -15,7 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 import dudley_fast as df
 
-from .table import markdown
+from .markdown import markdown
 
 # An H100 SXM's dense peak rates, from its data sheet.
 BYTES_A_SECOND = 3.35e12

@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import floors, publish, report
+from bench import floors
+from bench.publish.page import page
+from bench.report.phases import Part, Phase, narrowed, phases
+from bench.report.running import report
 
 ROOT = Path(__file__).parents[1]
 
@@ -53,11 +56,11 @@ def test_the_whole_flow_rehearsed(tmp_path):
 def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
     commands = {"fails": ("false",), "missing": ("no-such-program",), "hangs": ("sleep", 600)}
     plan = [
-        report.Phase(2, [report.Part(name, command) for name, command in commands.items()]),
-        report.Phase(60, [report.Part("last", ("true",))]),
+        Phase(2, [Part(name, command) for name, command in commands.items()]),
+        Phase(60, [Part("last", ("true",))]),
     ]
     results = {"parts": {}, "benchmarks": []}
-    assert not report.report(tmp_path / "out.json", plan, tmp_path, results, patience=1)
+    assert not report(tmp_path / "out.json", plan, tmp_path, results, patience=1)
     parts = json.loads((tmp_path / "out.json").read_text())["parts"]
     assert [part["status"] for part in parts.values()] == [
         "failed",
@@ -68,19 +71,19 @@ def test_a_failing_missing_or_hanging_part_does_not_stop_the_rest(tmp_path):
 
 
 def test_the_time_limits_add_up_to_under_eight_minutes(tmp_path):
-    assert sum(phase.seconds for phase in report.phases(tmp_path, False, None)) <= 8 * 60 - 20
+    assert sum(phase.seconds for phase in phases(tmp_path, False, None)) <= 8 * 60 - 20
 
 
 def test_the_first_five_minutes_hold_parity_the_sanitizers_and_the_headlines(tmp_path):
-    first = report.phases(tmp_path, False, None)[:3]
+    first = phases(tmp_path, False, None)[:3]
     assert sum(phase.seconds for phase in first) <= 5 * 60
     names = {part.name for phase in first for part in phase.parts}
     assert names >= {"parity", "memcheck", "racecheck", "headlines"}
 
 
 def test_a_second_call_gives_all_its_time_to_what_is_left(tmp_path):
-    plan = report.phases(tmp_path, False, None)
-    left = report.narrowed(plan, ["other benchmarks"])
+    plan = phases(tmp_path, False, None)
+    left = narrowed(plan, ["other benchmarks"])
     names = [part.name for phase in left for part in phase.parts]
     assert names == ["build", "compiling other benchmarks", "other benchmarks"]
     assert sum(p.seconds for p in left) == pytest.approx(sum(p.seconds for p in plan), abs=3)
@@ -89,8 +92,8 @@ def test_a_second_call_gives_all_its_time_to_what_is_left(tmp_path):
 def test_a_second_call_keeps_the_first_ones_results(tmp_path):
     passed = {"status": "passed"}
     first = {"parts": {"profile": passed}, "benchmarks": [{"test": "a"}], "profile": {"step": []}}
-    plan = [report.Phase(60, [report.Part("last", ("true",))])]
-    assert report.report(tmp_path / "out.json", plan, tmp_path, copy.deepcopy(first), patience=1)
+    plan = [Phase(60, [Part("last", ("true",))])]
+    assert report(tmp_path / "out.json", plan, tmp_path, copy.deepcopy(first), patience=1)
     results = json.loads((tmp_path / "out.json").read_text())
     assert list(results["parts"]) == ["profile", "last"]
     assert (results["benchmarks"], results["profile"]) == (first["benchmarks"], first["profile"])
@@ -104,5 +107,5 @@ def test_the_page_of_floors_is_current():
     "path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda path: path.stem
 )
 def test_each_results_page_is_current(path):
-    page = publish.page(json.loads(path.read_text()), path.stem)
-    assert (ROOT / f"docs/results-{path.stem}.md").read_text() == page
+    drawn = page(json.loads(path.read_text()), path.stem)
+    assert (ROOT / f"docs/results-{path.stem}.md").read_text() == drawn

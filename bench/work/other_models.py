@@ -10,9 +10,9 @@ from torch import Tensor, nn
 import dudley_fast as df
 from dudley_fast.convert.copying import copied
 
-from .cases import with_grads
-from .families import FAMILIES, Committee
-from .variants import OURS, Case, Setting, Work, line_up, stock_scores_and_r1
+from ..families import FAMILIES, Committee
+from ..racing.variants import OURS, Case, Setting, Work, line_up, stock_scores_and_r1
+from .paper import with_grads
 
 ScoresAndR1 = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
 LAZY_INTERVAL = 16

@@ -1,6 +1,6 @@
 """Where the library's time goes, kernel by kernel. On a CPU it lists ops instead.
 
-python -m bench.kernel_profile OUT.json
+python -m bench.report.kernel_profile OUT.json
 """
 
 import argparse
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from . import cases
-from .measure import settle, wait
-from .variants import OURS, Case, Setting
+from ..racing.race import settle, wait
+from ..racing.variants import OURS, Case, Setting
+from ..work import paper
 
 CALLS = 3
 
@@ -48,8 +48,8 @@ def main(out: Path, toy: bool) -> None:
     for precision in ("tf32", "bf16") if on_gpu else ("fp32",):
         setting = Setting(device, precision, compile=False, toy=toy)
         for case in (
-            cases.iteration(setting, **(cases.TOY if toy else {})),
-            cases.critic_step(setting, True, **(cases.TOY if toy else cases.LARGE)),
+            paper.iteration(setting, **(paper.TOY if toy else {})),
+            paper.critic_step(setting, True, **(paper.TOY if toy else paper.LARGE)),
         ):
             profiles[f"{case.name}, {precision}"] = profile(case, device)
             out.write_text(json.dumps(profiles))

@@ -2,12 +2,9 @@
 
 import functools
 import math
-import platform
 import statistics
-import subprocess
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +12,6 @@ from torch import Tensor
 from torch._C._profiler import _EventType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
-
-from dudley_fast.backends.choice import why_not
-from dudley_fast.doctor import versions
 
 from .variants import OURS, WARM_UP_CALLS, Case, Setting, Work
 
@@ -174,30 +168,3 @@ class Race:
             "apart": self.case.apart,
             "failures": self.failures,
         }
-
-
-def git(*words: str) -> str:
-    done = subprocess.run(
-        ["git", *words], cwd=Path(__file__).parent, capture_output=True, text=True
-    )
-    return done.stdout.strip()
-
-
-def environment(device: torch.device, commit: str | None = None) -> dict[str, Any]:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        capabilities: Sequence[str] = (
-            str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()),
-            torch.backends.cpu.get_cpu_capability(),
-            f"{torch.get_num_threads()} threads",
-        )
-        hardware = ", ".join(capabilities)
-    return {
-        "hardware": hardware,
-        "device": device.type,
-        "versions": versions(),
-        "cuda_extension": why_not("native", device, torch.float32) or "in use",
-        "commit": commit or git("describe", "--always", "--dirty") or "unknown",
-        "date": time.strftime("%Y-%m-%d"),
-    }

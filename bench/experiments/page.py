@@ -1,4 +1,4 @@
-"""Draws the finished runs of `experiments.py` as a docs page with its pictures."""
+"""Draws the finished runs as a docs page with its pictures."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw
 from dudley_fast.train.curves import series
 from dudley_fast.train.records import read_metrics
 
-from .experiments import (
+from ..markdown import markdown
+from .runs import (
     BOUNDS,
     CIFAR,
     DEFAULT,
@@ -22,7 +23,6 @@ from .experiments import (
     VARIANCE,
     Experiment,
 )
-from .table import markdown
 
 
 def parzen(experiment: Experiment, out: Path, steps: int) -> str:

@@ -1,4 +1,4 @@
-"""The work that is benchmarked."""
+"""The Dudley paper's networks, from one layer to the whole iteration."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ import dudley_fast as df
 from dudley_fast.train import Recipe, Trainer
 from dudley_fast.train.data import Batches, load_images
 
-from .variants import (
+from ..racing.variants import (
     OURS,
     Case,
     Setting,

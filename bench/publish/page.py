@@ -1,17 +1,13 @@
-"""Draws a results file as a docs page and its plot.
+"""A results file as a docs page, and its plot."""
 
-python -m bench.publish bench/results/h100.json     # writes docs/results-h100.md and .png
-"""
-
-import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from .table import LEGEND, best_peer_seconds, markdown, results_table
-from .variants import OURS
+from ..markdown import markdown
+from ..racing.variants import OURS
+from .table import LEGEND, best_peer_seconds, results_table
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
@@ -69,19 +65,3 @@ def page(results: dict[str, Any], name: str) -> str:
             markdown([["Kernel", "Launches", "us"], *rows], text_columns=1),
         ]
     return "\n\n".join(sections) + "\n"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
-    args = parser.parse_args()
-    results, name = json.loads(args.results.read_text()), args.results.stem
-    if not results["benchmarks"]:
-        parser.error(f"{args.results} holds no benchmarks")
-    plot(results, args.docs / f"results-{name}.png")
-    (args.docs / f"results-{name}.md").write_text(page(results, name))
-
-
-if __name__ == "__main__":
-    main()

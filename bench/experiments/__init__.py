@@ -1,0 +1,1 @@
+"""The papers' claims, tested by training."""

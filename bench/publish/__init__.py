@@ -1,0 +1,1 @@
+"""Results files as tables, plots and docs."""

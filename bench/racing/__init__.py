@@ -1,0 +1,1 @@
+"""How work is timed: PyTorch's ways and ours, checked and then run in turns."""
