@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dudley_fast.backends.choice import why_not
+from dudley_fast.backends.choice import chosen_name, why_not
 from dudley_fast.doctor import versions
 
 
@@ -33,6 +33,7 @@ def environment(device: torch.device, commit: str | None = None) -> dict[str, An
     return {
         "hardware": hardware,
         "device": device.type,
+        "backend": chosen_name(),
         "versions": versions(),
         "cuda_extension": why_not("native", device, torch.float32) or "in use",
         "commit": commit or git("describe", "--always", "--dirty") or "unknown",

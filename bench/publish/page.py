@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ..markdown import markdown
 from ..racing.variants import OURS
-from .table import LEGEND, best_peer_seconds, results_table
+from .table import best_peer_seconds, results_tables
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
@@ -47,8 +47,7 @@ def page(results: dict[str, Any], name: str) -> str:
     sections += [
         f"Drawn from `bench/results/{name}.json`. [Benchmarks](benchmarks.md) gives the method.",
         f"![Speed against eager PyTorch](results-{name}.png)",
-        results_table(results),
-        LEGEND,
+        results_tables(results),
     ]
     if parts := results.get("parts"):
         rows = [

@@ -3,11 +3,19 @@
 from typing import Any
 
 from ..markdown import markdown
-from ..racing.variants import OURS
+from ..racing.variants import OURS, best_peer
+from .layers import WORST_SHOWN, layer_tables
+
+SECTIONS = "benchmarks", "layers"
+LEGEND = (
+    "ms: the median of interleaved rounds. x best: against the fastest PyTorch variant.\n"
+    "matmul: eager's FLOPs over this time, as a share of a large matrix product's measured rate."
+)
 
 
 def best_peer_seconds(record: dict[str, Any]) -> float:
-    return min(each["seconds"] for name, each in record["variants"].items() if OURS not in name)
+    seconds = {name: each["seconds"] for name, each in record["variants"].items()}
+    return seconds[best_peer(seconds)]
 
 
 def table_apart(record: dict[str, Any]) -> str:
@@ -21,12 +29,12 @@ def table_apart(record: dict[str, Any]) -> str:
     return markdown(rows, text_columns=1)
 
 
-def results_table(results: dict[str, Any]) -> str:
+def benchmark_tables(records: list[dict[str, Any]]) -> list[str]:
     rows = [["Work", "Variant", "ms", "images/s", "x eager", "x best", "peak MB", "matmul"]]
     notes = []
-    for record in results["benchmarks"]:
+    for record in records:
         if record["apart"]:
-            notes += [table_apart(record), ""]
+            notes += [table_apart(record)]
             continue
         title = f"{record['case']}, {record['precision']}"
         eager, best = record["variants"]["eager"]["seconds"], best_peer_seconds(record)
@@ -40,17 +48,22 @@ def results_table(results: dict[str, Any]) -> str:
         notes += [
             f"- {title}: {name} was left out: {why}" for name, why in record["failures"].items()
         ]
-    setting = results["environment"]
+    return [markdown(rows, text_columns=2), *notes, LEGEND] if records else []
+
+
+def heading(setting: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {setting['versions'][name]}" for name in ("torch", "Triton"))
+    notes = [setting["hardware"], versions, f"commit {setting['commit']}"]
     if setting["device"] == "cuda":
-        versions += f"; CUDA extension: {setting['cuda_extension']}"
-    heading = f"{setting['hardware']}; {versions}; commit {setting['commit']}."
-    return "\n".join(
-        [heading, "", markdown(rows, text_columns=2), *(["", *notes] if notes else [])]
-    ).rstrip()
+        notes.insert(2, f"CUDA extension: {setting['cuda_extension']}")
+    if (backend := setting.get("backend", "auto")) != "auto":
+        notes.append(f'on the "{backend}" back end')
+    return "; ".join(notes + ["CPU time"] * setting.get("cpu_time", False)) + "."
 
 
-LEGEND = (
-    "ms: the median of interleaved rounds. x best: against the fastest PyTorch variant.\n"
-    "matmul: eager's FLOPs over this time, as a share of a large matrix product's measured rate."
-)
+def results_tables(results: dict[str, Any], worst: int = WORST_SHOWN) -> str:
+    tables = [
+        *benchmark_tables(results["benchmarks"]),
+        *layer_tables(results.get("layers", []), worst),
+    ]
+    return "\n\n".join([heading(results["environment"]), *tables])

@@ -3,57 +3,21 @@
 import functools
 import math
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _EventType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from dudley_fast.measuring import Turns, norm, peak_bytes, relative_error, seconds_per_call
 
 from .variants import OURS, WARM_UP_CALLS, Case, Setting, Work
 
 # A guard against timing different work; tests/ holds the tight bounds. Rounding flips activations
 # and the signs of Adam's first step, so whole gradients differ by far more than one rounding.
 PARITY_LIMITS = {"fp32": 0.01, "tf32": 0.1, "bf16": 0.3}
-
-
-def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def seconds_per_call(work: Callable[[], object], calls: int, device: torch.device) -> float:
-    wait(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    wait(device)
-    return (time.perf_counter() - start) / calls
-
-
-def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most that one call holds at a time, beyond what was there before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    changes, events = [], list(profile.profiler.kineto_results.experimental_event_tree())
-    while events:
-        event = events.pop()
-        events += event.children
-        if event.tag == _EventType.Allocation:
-            changes.append((event.start_time_ns, event.extra_fields.alloc_size))
-    held = peak = 0
-    for _, size in sorted(changes):
-        held += size
-        peak = max(peak, held)
-    return peak
 
 
 class FlopCounter(TorchDispatchMode):
@@ -72,14 +36,25 @@ class FlopCounter(TorchDispatchMode):
 def matmul_rate(setting: Setting) -> float:
     """FLOP a second in a large matrix product at this precision."""
     side = 64 if setting.toy else 8192 if setting.device.type == "cuda" else 1536
-    dtype = torch.bfloat16 if setting.precision == "bf16" else torch.float32
-    a, b = torch.randn(2, side, side, device=setting.device, dtype=dtype)
-    return 2 * side**3 / min(seconds_per_call(lambda: a @ b, 2, setting.device) for _ in range(5))
+    a, b = torch.randn(2, side, side, device=setting.device, dtype=setting.dtype)
+    times = (seconds_per_call(lambda: a @ b, 2, setting.device, setting.clock) for _ in range(5))
+    return 2 * side**3 / min(times)
 
 
-def first_results(work: Work) -> Tensor:
+def first_results(work: Work) -> list[Tensor]:
     torch.manual_seed(0)
-    return torch.cat([value.detach().flatten().float() for value in work()])
+    return [value.detach().to(torch.float32, copy=True) for value in work()]
+
+
+def distance(results: Sequence[Tensor], expected: Sequence[Tensor], each: bool) -> float:
+    """Of all results together, or of the worst one. A sum that cancels counts for less there."""
+    whole = relative_error(results, expected)
+    if not each or not math.isfinite(whole):
+        return whole
+    least = norm(expected) / 100
+    return max(
+        norm([a - b]) / max(norm([b]), least) for a, b in zip(results, expected, strict=True)
+    )
 
 
 def settle(work: Work, device: torch.device) -> None:
@@ -99,11 +74,11 @@ def prepare(
             if name == OURS:
                 settle(build(), setting.device)  # so that the kernels checked are those timed
             work = build()
+            for _ in range(WARM_UP_CALLS * case.one_layer):  # it has no state to disturb
+                work()
             results = first_results(work)
             expected = results if expected is None else expected
-            error = math.inf
-            if results.shape == expected.shape:
-                error = float((results - expected).norm() / expected.norm())
+            error = distance(results, expected, case.one_layer)
             right = error < PARITY_LIMITS[setting.precision]
             assert right or name in case.inexact, f"{name} is {error:.2g} from eager"
             if "graph" in name:
@@ -118,29 +93,16 @@ def prepare(
     return works, errors, failures
 
 
-class Race:
-    """Each round times every variant once, so that a noisy machine disturbs them all alike."""
-
+class Race(Turns):
     def __init__(self, case: Case, setting: Setting) -> None:
         self.case, self.setting = case, setting
-        self.works, self.errors, self.failures = prepare(case, setting)
-        self.first_seconds = {
-            name: seconds_per_call(work, 1, setting.device) for name, work in self.works.items()
-        }
-        self.calls = {name: math.ceil(0.02 / once) for name, once in self.first_seconds.items()}
-        self.times: dict[str, list[float]] = {name: [] for name in self.works}
-
-    def rounds_that_fit(self) -> int:
-        return max(5, min(21, round(self.case.seconds / sum(self.first_seconds.values()))))
-
-    def time(self, name: str) -> None:
-        work, calls = self.works[name], self.calls[name]
-        self.times[name].append(seconds_per_call(work, calls, self.setting.device))
+        works, self.errors, self.failures = prepare(case, setting)
+        super().__init__(works, setting.device, case.turn_seconds, setting.clock)
 
     def time_others(self) -> None:
         for name in self.works:
             if name != OURS:
-                self.time(name)
+                self.take(name)
 
     def record(self) -> dict[str, Any]:
         with FlopCounter() as counter:

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-STOCK_CONV = F.conv2d
 # Of the form <conv(x, w), dy>, each primitive is the derivative by one operand, given the others.
 X, W, DY = range(3)
 
@@ -20,11 +18,9 @@ X, W, DY = range(3)
 def derivative(which: int, options: Any, x: Tensor, w: Tensor, dy: Tensor) -> Tensor:
     """By operand `which`, which only lends its shape."""
     if which == DY:
-        return STOCK_CONV(x, w, None, *options)
-    *shape, groups = options
+        return torch.convolution(x, w, None, *options)
     wanted = which == X, which == W, False
-    backward = torch.ops.aten.convolution_backward
-    return backward(dy, x, w, None, *shape, False, (0, 0), groups, wanted)[which]
+    return torch.ops.aten.convolution_backward(dy, x, w, None, *options, wanted)[which]
 
 
 class Derivative(torch.autograd.Function):
@@ -48,7 +44,23 @@ class Derivative(torch.autograd.Function):
         return None, None, *grads
 
 
-def conv2d(
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """Takes what `torch.convolution` takes, and single numbers for all axes."""
+    stride, padding, dilation, transposed, output_padding, groups = options
+    stride, padding, dilation, output_padding = (
+        (each,) * (x.ndim - 2) if isinstance(each, int) else each
+        for each in (stride, padding, dilation, output_padding)
+    )
+    options = stride, padding, dilation, transposed, output_padding, groups
+    if not torch.is_grad_enabled():
+        return torch.convolution(x, weight, bias, *options)
+    if torch.is_autocast_enabled(kind := x.device.type):
+        x, weight = (each.to(torch.get_autocast_dtype(kind)) for each in (x, weight))
+    y = Derivative.apply(DY, options, x, weight, None)
+    return y if bias is None else y.add_(bias.view(-1, *[1] * (x.ndim - 2)))
+
+
+def conv(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -57,21 +69,24 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    if not torch.is_grad_enabled():
-        return STOCK_CONV(input, weight, bias, stride, padding, dilation, groups)
-    if torch.is_autocast_enabled(kind := input.device.type):
-        input, weight = (each.to(torch.get_autocast_dtype(kind)) for each in (input, weight))
-    options = _pair(stride), _pair(padding), _pair(dilation), groups
-    y = Derivative.apply(DY, options, input, weight, None)
-    return y if bias is None else y.add_(bias.view(-1, 1, 1))
+    return convolution(input, weight, bias, stride, padding, dilation, False, 0, groups)
+
+
+def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, output_padding, groups, dilation = options
+    return convolution(x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
+REPLACEMENTS = {f"{each.__name__}{axes}d": each for each in (conv, conv_transpose) for axes in "12"}
+STOCK = {name: getattr(F, name) for name in REPLACEMENTS}
 
 
 def on_three_primitives(work: Callable[[], Sequence[Tensor]]) -> Callable[[], Sequence[Tensor]]:
     def run() -> Sequence[Tensor]:
-        F.conv2d = conv2d
+        vars(F).update(REPLACEMENTS)
         try:
             return work()
         finally:
-            F.conv2d = STOCK_CONV
+            vars(F).update(STOCK)
 
     return run

@@ -1,6 +1,7 @@
 """What is timed: dudley_fast and the ways to do the same in PyTorch alone."""
 
 import copy
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ import dudley_fast as df
 from .three_primitives import on_three_primitives
 
 OURS = "dudley_fast"
+ON_ATEN = f"{OURS}, aten only"
 WARM_UP_CALLS = 2
 Work = Callable[[], Sequence[Tensor]]
 
@@ -29,6 +31,8 @@ class Case:
     inexact: Sequence[str] = ()  # variants that do not give eager's result
     apart: str = ""  # a table of its own: "scaling" or "approximations"
     steps: dict[str, int] = field(default_factory=dict)  # where one call holds several
+    turn_seconds: float = 0.02  # a variant's turn repeats its call for at least this long
+    one_layer: bool = False  # its results are checked warm, and one by one
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,19 @@ class Setting:
     precision: str  # "fp32", "tf32", or "bf16" under autocast
     compile: bool
     toy: bool = False  # a rehearsal, whose figures mean nothing
+    clock: Callable[[], float] = time.perf_counter
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     def autocast(self) -> torch.autocast:
         half = self.precision == "bf16"
         return torch.autocast(self.device.type, torch.bfloat16, half, cache_enabled=False)
+
+
+def best_peer(seconds: dict[str, float]) -> str:
+    return min((name for name in seconds if OURS not in name), key=seconds.__getitem__)
 
 
 def stock(module: nn.Module) -> nn.Module:
@@ -150,7 +163,7 @@ def line_up(
         variants["torch.compile"] = lambda: tuned(compiled)
     variants[OURS] = lambda: with_cudnn_benchmark(ours())
     if not on_gpu:
-        variants[f"{OURS}, aten only"] = lambda: on_backend("aten", ours())
+        variants[ON_ATEN] = lambda: on_backend("aten", ours())
     elif full:
         replayed = variants | {f"{OURS}, Triton only": lambda: on_backend("triton", ours())}
         variants |= {

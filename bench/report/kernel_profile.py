@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from ..racing.race import settle, wait
+from dudley_fast.measuring import wait
+
+from ..racing.race import settle
 from ..racing.variants import OURS, Case, Setting
 from ..work import paper
 

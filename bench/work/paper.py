@@ -55,10 +55,9 @@ def layer(name: str, setting: Setting) -> Case:
     arguments, shape = LAYERS[name]
     kind = df.WNConv2d if len(shape) == 4 else df.WNConv1d
     module = kind(*arguments, negative_slope=0.2).to(setting.device)
-    dtype = torch.bfloat16 if setting.precision == "bf16" else torch.float32
     if setting.toy:
         shape = 1, shape[1], *(min(side, 8) for side in shape[2:])
-    x = torch.randn(shape, device=setting.device, dtype=dtype)
+    x = torch.randn(shape, device=setting.device, dtype=setting.dtype)
     with torch.no_grad(), setting.autocast():
         seed = torch.randn_like(stock(module)(x))
 
