@@ -41,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="dudley-fast", description="GANs on fused critics.")
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True)
-    data_help = "a folder, an archive or an array file (without it: drawn shapes)"
+    data_help = "a folder, an archive or a data file (without it: drawn shapes)"
 
     training = commands.add_parser("train", help="train a GAN")
     add = training.add_argument

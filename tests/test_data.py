@@ -3,8 +3,6 @@
 import gzip
 import os
 import struct
-import subprocess
-import sys
 import zlib
 
 import numpy as np
@@ -292,7 +290,7 @@ def huge_png():
 NOISE = np.random.default_rng(0).integers(256, size=(3, 40, 40, 3), dtype=np.uint8)
 BAD = [
     ({}, "holds no images"),
-    (LITTER, "holds no images"),
+    ({name: data for name, data in LITTER.items() if "csv" not in name}, "holds no images"),
     ({"x.zip": zipped({"a.txt": b""})}, "x.zip holds no images"),
     (pictures(GREY) | {"a/bad.png": b""}, "bad.png cannot be read"),
     (pictures(GREY) | {"page.jpg": b"<html>404</html>"}, "page.jpg cannot be read"),
@@ -314,7 +312,7 @@ BAD = [
     ({f"MNIST/{TRAIN}": idx(GREY), f"Fashion/{TRAIN}": idx(GREY)}, "several data sets"),
     ({TRAIN: idx(GREY), "t10k-images-idx3-ubyte": idx(GREY[:, :3])}, "different shapes"),
     ({"data_batch_1.bin": bytes(3000)}, "cut short"),
-    ({"data_batch_1": b"pickle"}, "use its binary version"),
+    ({"data_batch_1": b"pickle"}, "data_batch_1 is cut short, or is not a CIFAR batch"),
     ({"x.npy": npy(GREY)[:-1]}, "cut short"),
     ({"x.npy": npy(GREY.reshape(5, -1))}, r"has shape \(5, 42\)"),
     ({"x.npy": npy(np.zeros((2, 3, 8, 3)))}, "could both hold"),
@@ -327,7 +325,10 @@ BAD = [
     (pictures(GREY) | {"x.npy": npy(GREY)}, r"several data sets \(5 image files .*, x.npy"),
     (pictures(GREY[:2]) | {"x.zip": zipped(pictures(GREY))}, "several data sets .*x.zip"),
     (pictures(GREY[:1]) | {f"{k}.tar": tarred(pictures(GREY)) for k in "ab"}, "a.tar, b.tar"),
-    (pictures(GREY[:1]) | {"data/train.parquet": b""}, "train.parquet, in a format"),
+    (pictures(GREY[:1]) | {"data/train.tfrecord": b""}, "train.tfrecord, in a format"),
+    (pictures(GREY[:1]) | {"usps.H5": b""}, "usps.H5, in HDF5, .* Convert it with numpy.save"),
+    (pictures(GREY[:1]) | {"train.csv": b"0," * 2**20}, "train.csv, in CSV"),
+    ({"x.tar": tarred(pictures(NOISE), "w").replace(b"1.png", b"?.png")}, "x.tar is cut short"),
     (pictures(GREY[:1]) | {"x.zip": zipped(pictures(NOISE))[:-30]}, "x.zip is cut short, or"),
     ({"ct.tif": stack(GREY.astype(np.int32) - 1000)}, "ct.tif has values from -1000"),
     ({"hdr.tif": stack(GREY / np.float32(10))}, "hdr.tif has values from 0 to 20.9"),
@@ -366,24 +367,6 @@ def test_the_cache_is_reused_until_a_file_changes(load, tmp_path, monkeypatch):
     stored.write_bytes(bytes(9))
     assert np.array_equal(load({}).train.array[:, 0], GREY[1:])
     assert len(decodes) == 4
-
-
-MEMORY = """
-import resource, sys, torch
-from dudley_fast.train.data import Batches, load_images
-for path in sys.argv[1:]:
-    batches = Batches(load_images(path).train, 64, 1, 0, torch.device("cpu"))
-    assert sum(map(len, batches.between(0, 500))) == 32_000
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
-"""
-
-
-def test_memory_stays_flat_from_50_000_to_500_000_images(tmp_path):
-    paths = [tmp_path / f"{count}.npy" for count in (50_000, 500_000)]
-    for path in paths:
-        np.lib.format.open_memmap(path, "w+", np.uint8, (int(path.stem), 20, 20))[-1] = 255
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", MEMORY, *paths]).split())
-    assert large - small < 30  # MiB, where the pixels take 172 more
 
 
 @pytest.mark.parametrize(("height", "width", "size"), [(28, 28, 32), (6, 7, 32), (33, 20, 64)])

@@ -17,6 +17,7 @@ from .ranks import rank
 
 METRICS, SUMMARY, SCORES = "metrics.jsonl", "summary.json", "scores.jsonl"
 REAL, CURVES = "real.png", "curves.png"
+RUN_MARKS = NAME, METRICS, REAL, CURVES  # the names that `looks_like_a_run` goes by
 SAMPLES = re.compile(r"samples-(\d{6}|[1-9]\d{6,})\.png")
 EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}")  # other writers add the host's name
 SUMMARY_KEYS = "steps", "images_per_second", "parzen_score"

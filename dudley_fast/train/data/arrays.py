@@ -1,4 +1,4 @@
-"""Streams images out of IDX files, CIFAR's binary batches and NumPy's files."""
+"""Streams images out of IDX files and NumPy's files."""
 
 import gzip
 import math
@@ -19,7 +19,6 @@ MAX_BYTES = 2**40
 CHUNK_BYTES = 2**22
 # Unsigned bytes, as (count, height, width) or with channels.
 IDX_MAGICS = (b"\0\0\x08\x03", b"\0\0\x08\x04")
-CIFAR_RECORD = 1 + 3 * 32 * 32
 CHANNELS = (1, 3, 4)
 
 
@@ -137,20 +136,3 @@ def images_in(file: File) -> int:
     with stream_of(file) as stream:
         shape = npy_header(stream)[0]
     return shape[0] if len(shape) > 2 and not is_one_picture(shape) else 0
-
-
-def cifar_array(file: File) -> Array:
-    def chunks() -> Iterator[np.ndarray]:
-        with stream_of(file) as stream:
-            data = stream.read(1000 * CIFAR_RECORD)
-            while True:
-                if not data or len(data) % CIFAR_RECORD:
-                    raise RunError(
-                        f"{file.place} is cut short, or is not one of CIFAR-10's binary batches"
-                    )
-                records = np.frombuffer(data, np.uint8).reshape(-1, CIFAR_RECORD)
-                yield records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-                if not (data := stream.read(1000 * CIFAR_RECORD)):
-                    return
-
-    return Array((32, 32), file.place, np.dtype(np.uint8), chunks)

@@ -111,6 +111,8 @@ def decode(files: Listing, place: str, asked: int | None, folder: Path) -> dict[
             for name, split in splits.items()
             if split
         }
+    if empty := [name for name in greys if not (folder / name).stat().st_size]:
+        raise RunError(f"{place} holds no images in its {empty[0]} set")
     frame = Frame(1 if greys["train"] else 3, *decoder.size)
     return {
         "frame": frame,

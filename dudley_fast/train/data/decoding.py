@@ -27,7 +27,7 @@ def target_size(sizes: set[Size], asked: int | None) -> Size:
         return asked, asked
     if len(sizes) == 1 and max(max(sizes)) <= LARGEST_KEPT_SIDE:
         return sizes.pop()
-    side = IMAGE_SIZES[0] if max(map(min, sizes)) <= IMAGE_SIZES[0] else IMAGE_SIZES[1]
+    side = IMAGE_SIZES[0] if max(map(min, sizes), default=0) <= IMAGE_SIZES[0] else IMAGE_SIZES[1]
     return side, side
 
 

@@ -1,17 +1,14 @@
-"""The files of a folder or a zip archive, in one order, without the litter."""
+"""The files of a folder, in one order, without the litter."""
 
 import os
-import stat
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..errors import RunError
-from ..folder import is_a_runs_picture, looks_like_a_run
-from .splits import Route, label_of, precedence
+from ..folder import RUN_MARKS, is_a_runs_picture, looks_like_a_run
+from .ordering import in_order
+from .splits import Route, precedence
 
 LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
@@ -20,6 +17,7 @@ class File(NamedTuple):
     name: str  # within the data set, with forward slashes
     place: str  # for messages
     open: Callable[[], IO[bytes]]
+    path: str | None = None  # unless it is inside an archive
 
     @property
     def base(self) -> str:
@@ -44,29 +42,37 @@ def wanted_among(names: Collection[str]) -> Callable[[str], bool]:
 
 
 def file_at(place: str, name: str) -> File:
-    return File(name, place, lambda: open(place, "rb"))
+    return File(name, place, lambda: open(place, "rb"), place)
 
 
-def refuse(error: OSError) -> None:
-    raise error
+def names_in(folder: Path, of_folders: bool) -> Iterator[str]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if is_folder == of_folders:
+                yield entry.name
+            elif entry.is_symlink() and "." not in entry.name and not os.path.exists(entry):
+                # Perhaps to a folder of images.
+                raise RunError(f"{entry.path} is a link to something that is not there")
+
+
+def run_marks_in(folder: Path) -> list[str]:
+    return [name for name in RUN_MARKS if (folder / name).is_file()]
 
 
 def folders_in(root: Path) -> dict[Path, Route]:
     """Each real folder once, however many links lead to it, and none that belongs to a run."""
     routes: dict[Path, Route] = {}
-    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        path = Path(parent)
-        real, route = path.resolve(), path.relative_to(root).parts
+    waiting: list[Route] = [()]
+    while waiting:
+        path = root.joinpath(*(route := waiting.pop()))
+        real = path.resolve()
         is_known = real in routes and precedence(route) >= precedence(routes[real])
         leads_back = path.is_symlink() and path.parent.resolve().is_relative_to(real)
-        if route and (is_known or leads_back or looks_like_a_run(names)):
-            folders.clear()
-            continue
-        routes[real] = route
-        folders[:] = sorted(name for name in folders if not is_litter(name))
-        for name in names:
-            if "." not in name and not (path / name).exists():  # perhaps to a folder of images
-                raise RunError(f"{path / name} is a link to something that is not there")
+        if not route or not (is_known or leads_back or looks_like_a_run(run_marks_in(path))):
+            routes[real] = route
+            folders = sorted(names_in(path, of_folders=True), reverse=True)
+            waiting += [(*route, name) for name in folders if not is_litter(name)]
     return routes
 
 
@@ -75,26 +81,9 @@ def folder_listing(root: Path) -> Listing:
 
     def files() -> Iterator[File]:
         for route in routes:
-            parent, _, names = next(os.walk(root.joinpath(*route), onerror=refuse))
-            names.sort()
-            for name in filter(wanted_among(names), names):
-                yield file_at(os.path.join(parent, name), "/".join((*route, name)))
+            folder = root.joinpath(*route)
+            is_wanted = wanted_among(run_marks_in(folder))
+            for name in in_order(filter(is_wanted, names_in(folder, of_folders=False))):
+                yield file_at(os.path.join(folder, name), "/".join((*route, name)))
 
     return files
-
-
-def zip_files(archive: zipfile.ZipFile) -> Iterator[File]:
-    def order(entry: zipfile.ZipInfo) -> tuple[list[str], str]:
-        *folders, name = entry.filename.replace("\\", "/").split("/")
-        return folders, name
-
-    ordered = sorted(archive.infolist(), key=order)
-    for folders, group in groupby(ordered, lambda entry: order(entry)[0]):
-        entries = [(order(entry)[1], entry) for entry in group]
-        is_wanted = wanted_among([name for name, _ in entries])
-        for name, entry in entries:
-            if name and is_wanted(name) and not any(map(is_litter, folders)):
-                place = f"{archive.filename}: {entry.filename}"
-                if stat.S_ISLNK(entry.external_attr >> 16) and label_of(name).is_whole_word:
-                    raise RunError(f"{place} is a link, which only works once it is unpacked")
-                yield File("/".join((*folders, name)), place, partial(archive.open, entry))

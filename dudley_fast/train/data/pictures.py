@@ -25,6 +25,10 @@ PAGE_KIND, BITS, PHOTOMETRIC, DESCRIPTION, THUMBNAIL_OR_MASK = 254, 258, 262, 27
 DEEP_COLOUR = "16-bit colour"  # of which Pillow reads the upper 8 bits
 
 
+def is_picture(file: File) -> bool:
+    return file.base.endswith(SUFFIXES)
+
+
 @contextmanager
 def opened(file: File) -> Iterator[Image.Image]:
     Image.init()

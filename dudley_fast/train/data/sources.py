@@ -2,26 +2,25 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import RunError, listed
-from . import arrays
-from .archives import glance, is_archive, unpacked
+from . import arrays, cifar, packs
+from .archives import glance, is_archive, is_tar, on_disk, unpacked
 from .arrays import Array
 from .files import File, Listing, file_at, folder_listing, folders_in
-from .pictures import SUFFIXES
-from .splits import Route, divide_arrays, divide_folders
+from .ordering import in_order
+from .pictures import is_picture
+from .splits import WORDS, Route, divide_arrays, divide_folders
+from .unread import refuse_unread_formats
 
 IDX_FILE = re.compile(r"(?!.*label).*(idx[34]([-._]ubyte)?|\.idx)( ?\(\d+\))?(\.gz)?")
-CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch)\.bin")
-UNREAD_FILE = re.compile(
-    r"data_batch_1|.*\.(7z|rar|zst|arrow|parquet|h5|hdf5|mat|mdb|tfrecords?(-.*)?|dcm|nii(\.gz)?)"
-)
 MOST_STRAYS = 10  # so many images may be previews of a data set, or the logo in its manual
 
 
@@ -43,8 +42,16 @@ class Candidate(NamedTuple):
     read: Callable[[], Splits]
 
 
-def is_picture(file: File) -> bool:
-    return file.base.endswith(SUFFIXES)
+def is_idx(file: File) -> bool:
+    return bool(IDX_FILE.fullmatch(file.base))
+
+
+# Formats that are taken before any other: how to know a file, and how to read it.
+STANDARD_SETS = (
+    (is_idx, arrays.idx_array),
+    (cifar.is_binary_batch, cifar.binary_array),
+    (cifar.is_pickled_batch, cifar.pickled_array),
+)
 
 
 def is_npy(file: File) -> bool:
@@ -52,9 +59,8 @@ def is_npy(file: File) -> bool:
 
 
 def is_data(file: File) -> bool:
-    if is_picture(file) or is_npy(file) or is_archive(file):
-        return True
-    return any(pattern.fullmatch(file.base) for pattern in (IDX_FILE, CIFAR_FILE))
+    kinds = is_picture, is_npy, is_archive, packs.is_lmdb, packs.is_parquet
+    return any(is_one(file) for is_one in kinds) or any(test(file) for test, _ in STANDARD_SETS)
 
 
 def images_in(file: File) -> float:
@@ -86,36 +92,43 @@ class Finder:
     def splits(self, files: Listing, place: str) -> Splits:
         others = [file for file in files() if not is_picture(file) and is_data(file)]
         folders = Counter(file.folder for file in files() if is_picture(file))
-        for pattern, read in ((IDX_FILE, arrays.idx_array), (CIFAR_FILE, arrays.cifar_array)):
-            if found := [file for file in others if pattern.fullmatch(file.base)]:
+        for is_one, read in STANDARD_SETS:
+            if found := list(filter(is_one, others)):
                 rest = [file.name for file in others if file not in found]
                 self.leave_out([named_pictures(files, folders), *rest] if folders else rest)
-                joins = pattern is CIFAR_FILE and len({file.folder for file in found}) == 1
+                joins = is_one is not is_idx and len({file.folder for file in found}) == 1
                 return self.of_arrays(without_copies(found), read, place, joins)
 
         candidates: list[Candidate] = []
         for candidate in self.candidates(files, folders, others, place):
             candidates = sorted([*candidates, candidate], key=lambda each: -each.images)
             if len(candidates) > 1 and candidates[1].images > MOST_STRAYS:
-                break  # there may be thousands of shards
+                break  # there may be thousands of archives
+        tables = list(filter(packs.is_parquet, others))
         if not candidates or candidates[0].images <= MOST_STRAYS:
-            refuse_unread_formats(files, place)
+            # Only now, because Parquet files beside other images are their labels.
+            tables = list(map(self.on_disk, tables))
+            if columns := {file: name for file in tables if (name := packs.image_column(file))}:
+                self.leave_out([each.name for each in candidates])
+                self.notes.append(f"Read from the column {listed(sorted(set(columns.values())))}")
+                return self.of_packs(list(columns), packs.parquet_pictures, place)
+            refuse_unread_formats(files, place, is_all=not candidates)
         if not candidates:
             raise RunError(
-                f"{place} holds no images: no image files, IDX files, CIFAR-10 batches or NumPy "
-                "arrays"
+                f"{place} holds no images: no image files, IDX files, CIFAR batches, NumPy arrays, "
+                "LMDB, or Parquet with a column of images"
             )
         largest, *strays = candidates
         if any(each.images > min(MOST_STRAYS, largest.images / 4) for each in strays):
             raise several(place, [each.name for each in candidates])
-        self.leave_out([each.name for each in strays])
+        self.leave_out([each.name for each in strays] + [file.name for file in tables])
         return largest.read()
 
     def candidates(
         self, files: Listing, folders: Counter[Route], others: Sequence[File], place: str
     ) -> Iterator[Candidate]:
         if folders:
-            read = partial(self.of_pictures, files, folders, place)
+            read = partial(self.of_pictures, lambda _: files(), folders, place)
             yield Candidate(named_pictures(files, folders), folders.total(), read)
         counts = {file: arrays.images_in(file) for file in filter(is_npy, others)}
         archives = list(filter(is_archive, others)) if self.depth < 2 else []
@@ -125,21 +138,25 @@ class Finder:
         if stacked:
             read = partial(self.of_arrays, stacked, arrays.npy_array, place)
             yield Candidate(listed([file.name for file in stacked]), max(counts.values()), read)
-        if len(archives) == 1 and not (folders or stacked):
+        if databases := list(filter(packs.is_lmdb, others)):
+            read = partial(self.of_databases, databases, place)
+            yield Candidate(listed([file.name for file in databases]), math.inf, read)
+        if len(archives) == 1 and not (folders or stacked or databases):
             yield Candidate(archives[0].name, math.inf, partial(self.of_archive, archives[0]))
-        elif archives:
-            yield from self.unlike_loose_files(archives, files)
+            return
+        for series in in_series(archives):
+            yield from self.among_archives(series, files, place)
 
-    def unlike_loose_files(self, archives: Sequence[File], files: Listing) -> Iterator[Candidate]:
-        """People keep an archive beside what they unpacked from it."""
-        loose = Counter(file.base for file in files())
-        for archive in archives:
-            inside = [(file.base, images_in(file)) for file in glance(archive) if is_data(file)]
-            count = sum(images for _, images in inside)
-            if count and all(n <= loose[name] for name, n in Counter(n for n, _ in inside).items()):
-                self.notes.append(f"Left out, as it is unpacked already: {archive.name}")
-            elif count:
-                yield Candidate(archive.name, count, partial(self.of_archive, archive))
+    def among_archives(self, series: list[File], files: Listing, place: str) -> Iterator[Candidate]:
+        names = listed([file.name for file in series])
+        if all(is_unpacked(part, files) for part in (series[:1], series[1:]) if part):
+            self.notes.append(f"Left out, as it is unpacked already: {names}")
+        elif len(series) > 1 and any(map(is_picture, glance(series[0]))):
+            yield Candidate(names, math.inf, partial(self.of_shards, series, place))
+        else:
+            for archive in series:
+                if count := sum(map(images_in, filter(is_data, glance(archive)))):
+                    yield Candidate(archive.name, count, partial(self.of_archive, archive))
 
     def leave_out(self, names: Sequence[str]) -> None:
         if names:
@@ -160,10 +177,48 @@ class Finder:
         self.notes += notes
         return Split([read(file) for file in train]), Split([read(test[0])]) if test else None
 
-    def of_pictures(self, files: Listing, folders: Counter[Route], place: str) -> Splits:
+    def on_disk(self, file: File) -> File:
+        return on_disk(file, self.cleanup, self.scratch)
+
+    def of_databases(self, files: Sequence[File], place: str) -> Splits:
+        return self.of_packs(list(map(self.on_disk, files)), packs.lmdb_pictures, place)
+
+    def of_packs(
+        self, files: Sequence[File], pictures: Callable[[File], Iterable[File]], place: str
+    ) -> Splits:
+        """Files that differ only in their numbers are one split."""
+        routes = {file: packs.route_of(file) for file in files}
+        train, test, notes = divide_arrays(set(routes.values()), place)
+        if len(train) > 1:
+            raise several(place, [file.name for file in files if routes[file] in train])
+        self.notes += notes
+
+        def within(part: set[Route]) -> Split:
+            chosen = [file for file in files if routes[file] in part]
+            return Split(pictures=lambda: chain.from_iterable(map(pictures, chosen)))
+
+        return within(train), within(test) if test else None
+
+    def of_shards(self, shards: Sequence[File], place: str) -> Splits:
+        def files_in(routes: set[Route]) -> Iterator[File]:
+            tops = {route[:end] for route in routes for end in range(1, len(route) + 1)}
+            chosen = (shard for shard in shards if packs.route_of(shard) in tops)
+            return chain.from_iterable(map(packs.shard_pictures, chosen))
+
+        folders = Counter(file.folder for shard in shards for file in packs.shard_members(shard))
+        self.notes.append(f"Read as shards of one set: {listed([file.name for file in shards])}")
+        return self.of_pictures(files_in, folders, place)
+
+    def of_pictures(
+        self, files_in: Callable[[set[Route]], Iterable[File]], folders: Counter[Route], place: str
+    ) -> Splits:
+        """`files_in` gives at least the files in those folders."""
+
         def within(routes: set[Route]) -> Split:
             return Split(
-                pictures=lambda: (f for f in files() if is_picture(f) and f.folder in routes)
+                pictures=lambda: (
+                    file for file in files_in(routes) if is_picture(file) and file.folder in routes
+                )
             )
 
         train, test, notes = divide_folders(folders, place)
@@ -185,17 +240,22 @@ def several(place: str, names: Sequence[str]) -> RunError:
     return RunError(f"{place} holds several data sets ({listed(names, 6)}); {advice}")
 
 
-def refuse_unread_formats(files: Listing, place: str) -> None:
-    names = [file.name for file in files() if UNREAD_FILE.fullmatch(file.base)]
-    if any(name.endswith("data_batch_1") for name in names):
-        raise RunError(
-            f"{place} holds CIFAR-10's Python version, which is pickled; use its binary version"
-        )
-    if names:
-        raise RunError(
-            f"{place} holds {listed(names)}, in a format that is not read; "
-            "save its images as image files or as one .npy array, or move it away"
-        )
+def in_series(archives: Sequence[File]) -> list[list[File]]:
+    """Tar files are shards of one set if their names differ only in numbers and splits."""
+    found: dict[str | File, list[File]] = defaultdict(list)
+    for file in archives:
+        series = re.sub("|".join(WORDS.values()), "", packs.series_of(file))
+        found[series if is_tar(file) else file].append(file)
+    return list(found.values())
+
+
+def is_unpacked(archives: Sequence[File], files: Listing) -> bool:
+    """People keep an archive beside what they unpacked from it."""
+    packed = chain.from_iterable(map(glance, archives))
+    inside = in_order(file.base for file in packed if is_data(file) and images_in(file))
+    loose, first = in_order(file.base for file in files()), next(inside, None)
+    # Both are sorted, so each search goes on where the last one ended.
+    return first is not None and all(name in loose for name in chain([first], inside))
 
 
 def without_copies(files: Sequence[File]) -> list[File]:
