@@ -39,7 +39,7 @@ def test_checkpoint_format_1_has_its_documented_contents(run):
     assert [state.pop(key) for key in ("format", "step", "seed", "frame")] == [1, 2, 3, [1, 6, 7]]
     assert set(state) == {
         *("recipe", "size", "images", "fingerprint", "random", "objective", "generator", "critic"),
-        *("generator_optimiser", "critic_optimiser"),
+        *("generator_optimiser", "critic_optimiser", "average"),
     }
     assert list(state["critic"]) == [
         *(f"{index}.{name}" for index in range(4) for name in ("bias", "weight_g", "weight_v")),
@@ -52,7 +52,8 @@ def test_checkpoint_format_1_has_its_documented_contents(run):
 @pytest.mark.parametrize(
     "options",
     [
-        "--set average=0.9",
+        "--set average=0",
+        "--recipe default",
         "--recipe wgan-gp --set critic_steps=2",
         "--recipe gan",
         "--recipe 10r1-1dv",
@@ -65,6 +66,16 @@ def test_resuming_is_exact(options, data, monkeypatch):
     assert cli("train", data, "--out", "parts", "--steps", 4, "--resume") == 0
     assert cli("train", data, "--out", "whole", "--steps", 4, *options) == 0
     assert_same_run("parts", "whole")
+
+
+def test_a_run_without_an_average_resumes_so_under_the_default_recipe(data, capsys):
+    options = "--recipe=default", "--set=batch_size=4", "--set=width=1"
+    assert cli("train", data, "--out=r", "--steps=1", *options, "--set=average=0") == 0
+    assert cli("train", data, "--out=r", "--steps=2", *options, "--resume") == 0
+    assert "goes on without one" in capsys.readouterr().out
+    state = torch.load("r/checkpoint.pt")
+    assert (state["step"], state["recipe"]["average"], "average" in state) == (2, 0, False)
+    assert cli("train", data, "--out=r", "--steps=3", "--resume", "--set=average=0.5") == 1
 
 
 def test_a_folder_of_fewer_pictures_than_a_batch_and_overwriting(data, tmp_path):
@@ -180,6 +191,7 @@ def test_help_and_doctor_load_none_of_the_trainers_dependencies():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "dudley_fast.doctor" in loaded
     assert not loaded & {"PIL", "matplotlib", "tensorboard", "dudley_fast.train.loop"}
+    assert not loaded & {"lmdb", "pyarrow", "torch_fidelity", "transformers"}
 
 
 def test_doctor_explains_each_back_end_and_notices_a_wrong_one(capsys, monkeypatch):
@@ -197,4 +209,4 @@ def test_doctor_explains_each_back_end_and_notices_a_wrong_one(capsys, monkeypat
 @pytest.mark.end_to_end
 def test_the_default_recipe_learns_mnist(mnist, tmp_path):
     assert cli("train", mnist, "--steps", 1000, "--out", tmp_path) == 0
-    assert json.loads((tmp_path / "summary.json").read_text())["parzen_score"] >= 130
+    assert json.loads((tmp_path / "summary.json").read_text())["parzen_score"] >= 155

@@ -132,6 +132,21 @@ def test_the_average_follows_the_generator():
             torch.testing.assert_close(trainer.sampler.state_dict()[name], expected[name])
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+def test_the_default_averages_a_generator_that_deepcopy_refuses():
+    generator = nn.utils.weight_norm(nn.Linear(3, 2))
+    trainer, noise = Trainer(generator, nn.Linear(2, 1), latent_size=3), torch.randn(4, 3)
+    before = generator(noise)
+    trainer.step(torch.randn(4, 2))
+    assert trainer.sampler is not generator
+    expected = before.lerp(generator(noise), 0.9)
+    torch.testing.assert_close(trainer.sampler(noise), expected, rtol=0, atol=2e-5)
+
+
+def test_the_papers_recipes_and_their_baselines_do_not_average():
+    assert [name for name, recipe in RECIPES.items() if recipe.average] == ["default"]
+
+
 def test_every_setting_can_be_typed():
     for recipe in RECIPES.values():
         assert (

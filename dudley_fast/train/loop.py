@@ -22,6 +22,7 @@ from .output import forgiving_output
 from .pace import Pace
 from .randomness import random_state, set_random_state
 from .ranks import deferred_signals, from_all_ranks, rank
+from .recipes import Recipe
 from .records import Records
 from .trainer import Trainer
 
@@ -141,6 +142,10 @@ class Run:
             save_checkpoint(self.folder.path, state)
 
     def restore(self, state: dict[str, Any], steps: int) -> None:
+        recipe = self.identity["recipe"]
+        if not state["recipe"]["average"] and recipe["average"] == Recipe.average:
+            recipe["average"] = 0  # the run's own setting holds against the default
+            tqdm.write("This run was started with no averaged generator, and goes on without one.")
         theirs, ours = ({**each, **each["recipe"]} for each in (state, self.identity))
         for name, value in ours.items():
             if name in ("images", "fingerprint", "frame") and theirs.get(name) != value:

@@ -50,7 +50,7 @@ class Recipe:
     weight_clip: float = 0.0
     grad_clip: float = 0.0
     grad_norm: float = 0.0
-    average: float = 0.0
+    average: float = 0.99
     precision: Literal["fp32", "bf16"] = "fp32"
 
     def __post_init__(self) -> None:
@@ -87,9 +87,12 @@ PAPER = Recipe(
     beta1=0.5,
     beta2=0.999,
     weight_decay=1e-3,
+    average=0,
 )
 BASELINE = replace(PAPER, bound=None, weight_norm=False, batch_norm=True)
-VARIANCE = Recipe(model="stylegan2", bound=None, r1_weight=10, batch_size=32, lr_decay=0.02)
+VARIANCE = Recipe(
+    model="stylegan2", bound=None, r1_weight=10, batch_size=32, lr_decay=0.02, average=0
+)
 
 RECIPES = {
     "default": Recipe(),

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +18,13 @@ from .ranks import world_size
 from .recipes import RECIPES, Recipe
 
 WARM_UP_STEPS = 3
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    # `deepcopy` refuses computed tensors, such as the weight that the old `weight_norm` keeps.
+    kept = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, computed).requires_grad_(False)
 
 
 class Trainer:
@@ -61,7 +69,7 @@ class Trainer:
             DistributedDataParallel(model) if world_size() > 1 else model
             for model in (generator, critic)
         )
-        self.average = copy.deepcopy(generator).requires_grad_(False) if recipe.average else None
+        self.average = frozen_copy(generator) if recipe.average else None
         self.black = torch.full((), -1.0, device=self.device, dtype=first.dtype)
         self.one = torch.ones((), device=self.device)  # which `backward` would fill anew each time
         self.graph = graph and world_size() == 1
@@ -175,7 +183,10 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If the state has no averaged generator, this trainer keeps none from here on."""
         self.steps = state["step"]
+        if "average" not in state:
+            self.recipe, self.average = replace(self.recipe, average=0), None
         for name, part in self.parts().items():
             part.load_state_dict(state[name])
         self.set_epoch(0)  # the state may come from another kind of device
