@@ -1,10 +1,13 @@
 """Time, peak memory and error of one piece of work, for `benchmark` and for `pytest bench/`."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,8 +19,10 @@ FEWEST_ROUNDS, MOST_ROUNDS = 5, 21
 
 
 def wait(device: torch.device) -> None:
-    if device.type != "cpu":
-        getattr(torch, device.type).synchronize(*[device] * (device.type != "mps"))
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def seconds_per_call(
@@ -63,6 +68,17 @@ class Turns:
         return {name: statistics.median(times) for name, times in self.times.items()}
 
 
+def profiled_events(work: Work, memory: bool = False) -> list[Any]:
+    """The ops of one call on the CPU, and with `memory` its allocations and releases."""
+    # At any lower level, the profiler's library prints when it starts and stops.
+    with (
+        mock.patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6", **os.environ}),
+        torch.autograd.profiler.profile(profile_memory=memory) as profile,
+    ):
+        work()
+    return list(profile.kineto_results.events())
+
+
 def peak_bytes(work: Work, device: torch.device) -> int:
     """The most that one call holds at a time, beyond what was there before it."""
     if device.type == "cuda":
@@ -70,13 +86,8 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    changes = sorted(
-        (event.start_ns(), event.nbytes())
-        for event in profile.kineto_results.events()
-        if event.name() == "[memory]"
-    )
+    events = (event for event in profiled_events(work, True) if event.name() == "[memory]")
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events)
     return max(accumulate((size for _, size in changes), initial=0))
 
 

@@ -18,7 +18,7 @@ ScoresAndR1 = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
 LAZY_INTERVAL = 16
 
 
-def least_squares(critic: nn.Module, real: Tensor, fake: Tensor, _: ScoresAndR1) -> Tensor:
+def least_squares(critic: nn.Module, real: Tensor, fake: Tensor, *_: ScoresAndR1) -> Tensor:
     return (1 - critic(real)[0].float()).square().mean() + critic(fake)[0].float().square().mean()
 
 

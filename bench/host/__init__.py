@@ -1,0 +1,1 @@
+"""What a warm step costs the host, measured with no GPU."""
