@@ -1,7 +1,6 @@
 """Argument checks. Each error names the argument at fault."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
@@ -9,16 +8,15 @@ from typing import get_args
 
 import torch
 from torch import Tensor, nn
-from torch._C import _has_storage as has_storage
 
-from .layout import is_channels_last
+from . import _torch
+from .layout import is_channels_last, span_in_bytes
 from .plan.geometry import Geometry, Size
-from .specs import Bound, Layer, Norm, Objective
+from .specs import Bound, Layer, Norm, Objective, Upsampler
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 BOUNDS = ("linear", "tanh", "softplus", None)
 PLAIN_TYPES = (Tensor, nn.Parameter)
-FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 Ints = int | Sequence[int]
 
@@ -70,11 +68,11 @@ def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
 
     A subclass, a sparse or batched tensor or a lazily negated view is for PyTorch's own ops.
     """
-    plain = torch._C._get_dispatch_mode(FAKE_MODE) is None  # where no result would have memory
+    plain = not _torch.in_fake_mode()  # where no result would have memory
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not _torch.has_storage(tensor):
             plain = False
             continue
         stored: int | torch.SymInt = tensor.untyped_storage().nbytes()
@@ -82,15 +80,14 @@ def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
             stored -= offset * tensor.itemsize
         if stored < tensor.nbytes or not (tensor.is_contiguous() or is_channels_last(tensor)):
             require_span(tensor, stored)
-        if tensor.is_neg() or tensor._is_zerotensor():
+        if tensor.is_neg() or _torch.is_zero_tensor(tensor):
             plain = False
     return plain
 
 
 def require_span(tensor: Tensor, stored: int | torch.SymInt) -> None:
-    shape, strides = tensor.shape, tensor.stride()
-    last = sum(map(operator.mul, shape, strides)) - sum(strides)
-    if stored < (last + 1) * tensor.itemsize and 0 not in shape:
+    shape = tensor.shape
+    if 0 not in shape and stored < span_in_bytes(shape, tensor.stride(), tensor.itemsize):
         raise ValueError(
             f"the memory of a tensor of shape {tuple(shape)} has been released, "
             "as a sharded parameter's is outside its module's call"
@@ -109,29 +106,28 @@ def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None
         raise TypeError(f"{name} has dtype {value.dtype}, but {other_name} has {other.dtype}")
 
 
-def parameters(v: Tensor, g: Tensor, bias: Tensor | None, dimensions: int) -> None:
+def parameters(v: Tensor, g: Tensor, bias: Tensor | None) -> None:
     float_tensor("v", v)
     float_tensor("g", g)
-    weight_norm(v, g, dimensions)
-    if g.shape[:1] != v.shape[:1]:
-        raise ValueError(f"g must begin with an axis of {len(v)} filters, not {tuple(g.shape)}")
     if bias is not None:
         float_tensor("bias", bias)
 
 
-def weight_norm(v: Tensor, g: Tensor, dimensions: int) -> None:
-    if v.ndim != dimensions or v.numel() == 0:
-        raise ValueError(
-            f"v must have {dimensions} non-empty dimensions, not shape {tuple(v.shape)}"
-        )
-    gains(g, v.shape[0])
+def filter_shapes(v: torch.Size, g: torch.Size, dimensions: int) -> None:
+    weight_norm(v, g, dimensions)
+    if g[:1] != v[:1]:
+        raise ValueError(f"g must begin with an axis of {v[0]} filters, not {tuple(g)}")
 
 
-def gains(g: Tensor, filters: int) -> None:
-    if g.numel() != filters:
-        raise ValueError(
-            f"g must hold one gain for each of {filters} filters, not {tuple(g.shape)}"
-        )
+def weight_norm(v: torch.Size, g: torch.Size, dimensions: int) -> None:
+    if len(v) != dimensions or 0 in v:
+        raise ValueError(f"v must have {dimensions} non-empty dimensions, not shape {tuple(v)}")
+    gains(g, v[0])
+
+
+def gains(shape: torch.Size, filters: int) -> None:
+    if shape.numel() != filters:
+        raise ValueError(f"g must hold one gain for each of {filters} filters, not {tuple(shape)}")
 
 
 def operands(x: Tensor, layer: Layer, casts: bool) -> None:
@@ -147,8 +143,10 @@ def operands(x: Tensor, layer: Layer, casts: bool) -> None:
         if value is not None and (value.dtype, value.device) != (dtype, device):
             same_device(name, value, "v", v)
             same_dtype(name, value, "v", v)
+    if v.shape[:1] != (filters,) or v.numel() != filters * geometry.filter_length:
+        raise ValueError(f"v must hold filters of shape {geometry.weight_shape}, not {v.shape}")
     if g is not None:
-        gains(g, filters)
+        gains(g.shape, filters)
     if bias is not None and bias.shape != (filters,):
         raise ValueError(f"bias must have shape ({filters},), not {tuple(bias.shape)}")
 
@@ -183,6 +181,23 @@ def chain(channels: int, size: Size, geometries: tuple[Geometry, ...]) -> None:
         if geometry.is_linear and not geometry.covers(size):
             raise ValueError(f"a linear layer must cover its input of size {size}")
         channels, size = geometry.out_channels, geometry.output_size(size)
+
+
+def suit_trunk(x: Tensor, blocks: Sequence[Upsampler]) -> bool:
+    """Whether the kernels take them. Misfits are left to PyTorch's ops and their errors."""
+    channels, size = x.shape[1], (x.shape[2], x.shape[3])
+    for (geometry, _, weight, _, _), after, norm in blocks:
+        fits = is_sound(geometry) and geometry.out_channels == channels and min(after) > 0
+        if not fits or geometry.output_size(after) != size or weight.ndim != 4:
+            return False
+        channels, size = geometry.in_channels, after
+        if norm is not None:
+            forms = [(each.shape, each.dtype, each.device) for each in norm[:5]]
+            expected = [((channels,), weight.dtype, x.device)] * 4 + [((), torch.int64, x.device)]
+            is_dense = all(each.is_contiguous() for each in norm[:4])
+            if forms != expected or not is_dense or norm.eps <= 0 or len(x) * math.prod(size) < 2:
+                return False
+    return x.numel() > 0
 
 
 def scores(name: str, value: Tensor) -> None:
@@ -233,7 +248,7 @@ def groups(value: int, channels: int, channels_name: str) -> int:
 def values(name: str, value: Tensor) -> None:
     """A float tensor that PyTorch's own ops may read, as they do without looking at its storage."""
     float_tensor(name, value)
-    if not (torch.compiler.is_compiling() or torch._C._get_tracing_state()):
+    if not (torch.compiler.is_compiling() or _torch.jit_tracing_state()):
         in_plain_memory([value])
 
 

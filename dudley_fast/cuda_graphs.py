@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from . import checks
+from ._torch import tree_map_only
 from .backends.gpu.tuner import Tuner
 
 Returned = TypeVar("Returned")

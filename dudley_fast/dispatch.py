@@ -1,50 +1,175 @@
-"""From checked layers to the Functions: autocast, and the cases that plain PyTorch serves."""
+"""From a plan and its operands to a Function: autocast, binding, and what plain PyTorch serves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import checks, reference
+from . import _torch, checks, reference
 from .autograd.engine import autocast_dtype
 from .autograd.library import stack_of_ops
-from .autograd.linearised import open_stack, stock_open_stack
-from .autograd.schedule import flat_parameters
-from .autograd.stack import stack
-from .layout import memory_format
-from .specs import Layer
+from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_stack
+from .autograd.loss_scale import LossScale
+from .autograd.passes import Passes, layers_of
+from .autograd.stack import Forward, SharedWeights, apply_stack
+from .autograd.upsampling import Trunk, apply_upsampling
+from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
+from .backends import backend_for, forced_name
+from .binding import Binding, Bindings
+from .layout import as_images, from_images, image_size, looks_planar, memory_format
+from .plan.plans import Output, Plan, plan_of
+from .plan.steps import ConvStep, UpsamplingStep
+from .specs import Layer, Upsampler
+
+__all__ = ["SharedWeights", "is_traced", "run_plan", "run_trunk", "scores_and_r1_of_plan"]
+
+FORWARD_PASSES = Bindings(2048)
 
 
 def is_traced() -> bool:
     """Tracers never see the Functions. Dynamo would silently drop their second order."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or _torch.jit_tracing_state() is not None
+        or _torch.transforms_are_active()
+        or _torch.in_forward_mode()
     )
 
 
-def is_exporting() -> bool:
-    # torch 2.11's Dynamo takes `torch.compiler.is_exporting()` to be true under any compile.
-    return torch.compiler._is_exporting_flag
+def cast(x: Tensor) -> tuple[Tensor, bool]:
+    """`x` in the dtype that the layers will compute in, and whether autocast chose that."""
+    dtype = autocast_dtype(x) if _torch.any_autocast_is_on() else None
+    return (x, False) if dtype is None else (x.to(dtype), True)
 
 
-def needs_stock_ops() -> bool:
-    return is_exporting() or torch._C._are_functorch_transforms_active()
+def checked_passes(
+    plan: Plan, x: Tensor, parameters: Sequence[Tensor], casts: bool
+) -> tuple[Passes, bool | None] | None:
+    """With whether x learns, or None for that if nothing does. None for what no kernel can read."""
+    suits_kernels = checks.in_plain_memory([x, *parameters]) and x.numel() > 0
+    for layer in layers_of(plan, parameters):
+        checks.operands(x, layer, casts)
+    if not suits_kernels:
+        checks.conv_input(x.shape[1], image_size(as_images(x)), plan.steps[0].geometry)
+        return None
+    passes = Passes(plan, backend_for(x), x, parameters)
+    records = torch.is_grad_enabled() and (x.requires_grad or any(passes.learns))
+    return passes, x.requires_grad if records else None
 
 
-def checked_input(x: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """`x` in the dtype that the layers will compute in."""
-    dtype = autocast_dtype(x)
-    for layer in layers:
-        checks.operands(x, layer, casts=dtype is not None)
-    return x if dtype is None else x.to(dtype)
+def run_plan(
+    plan: Plan,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    unit: Tensor | None = None,
+    weights: SharedWeights | None = None,
+) -> tuple[Tensor, ...]:
+    """The plan's outputs, outside any trace. `unit` comes from `autograd.linearised`."""
+    x, casts = cast(x)
+    records, sharing, given = torch.is_grad_enabled(), None, None
+    tensors = x, *parameters
+    if unit is not None:
+        weights = None  # its filters are made for one size
+    if weights is not None:
+        sharing = plan.steps, plan.from_outside, x.dtype, records
+        given = weights.prepared.get(sharing)
+        tensors += given.tensors if given else ()
+    role = "open" if unit is not None else given.layouts if given else weights is not None
+    key = plan, x.shape, role, records, casts, forced_name.get()
+    if (binding := FORWARD_PASSES.find(key, tensors)) is None:
+        if (checked := checked_passes(plan, x, parameters, casts)) is None:
+            return stock_outputs(plan, x, parameters, unit)
+        shares = weights is not None
+        work = OpenForward(checked[0]) if unit is not None else Forward(*checked, shares, given)
+        comes_again = not given or given.layouts[0].is_replayed
+        binding = (
+            FORWARD_PASSES.add(key, tensors, work, bool(given)) if comes_again else Binding(work)
+        )
+    outputs: tuple[Tensor, ...] = (
+        apply_stack((binding, weights, sharing), x, *parameters)
+        if unit is None
+        else apply_open_stack(binding, parameters, x, by_row(unit, x))
+    )
+    return outputs
 
 
-def suits_kernels(x: Tensor, layers: Sequence[Layer]) -> bool:
-    return checks.in_plain_memory([x, *flat_parameters(layers)]) and x.numel() > 0
+def stock_outputs(
+    plan: Plan, x: Tensor, parameters: Sequence[Tensor], unit: Tensor | None
+) -> tuple[Tensor, ...]:
+    results, outputs = [as_images(x)], []
+    for layer in layers_of(plan, parameters):
+        y = results[-1]
+        is_open = unit is not None and x.numel() > 0
+        results.append(stock_open_stack(y, unit, layer) if is_open else reference.stack(y, [layer]))
+    for step, ndim, planar, _ in plan.outputs:
+        layout = memory_format(looks_planar(results[0]) if planar is None else planar)
+        outputs.append(from_images(results[step + 1].contiguous(memory_format=layout), ndim))
+    return tuple(outputs)
+
+
+def traced_layer(images: Tensor, layer: Layer, planar: bool) -> Tensor:
+    dtype = autocast_dtype(images)
+    checks.operands(images, layer, casts=dtype is not None)
+    images = images if dtype is None else images.to(dtype)
+    needs_stock_ops = _torch.is_exporting() or _torch.transforms_are_active()
+    if torch.compiler.is_dynamo_compiling() and images.numel() > 0 and not needs_stock_ops:
+        return stack_of_ops(images, [layer], planar)
+    return reference.stack(images, [layer]).contiguous(memory_format=memory_format(planar))
+
+
+def scores_and_r1_of_plan(
+    plan: Plan, x: Tensor, parameters: Sequence[Tensor], penalised: int
+) -> tuple[Tensor, Tensor]:
+    """For a plan whose one output is a score a sample. The first `penalised` get an R1."""
+    x, casts = cast(x)
+    tensors: Sequence[Tensor] = x, *parameters
+    records = torch.is_grad_enabled()
+    scale = LossScale() if x.dtype == torch.float16 and records else None
+    if scale:
+        tensors = scale.around_inputs(tensors)
+    key = plan, x.shape, "R1", penalised, records, casts, forced_name.get()
+    if (binding := FORWARD_PASSES.find(key, tensors)) is None:
+        if (checked := checked_passes(plan, tensors[0], tensors[1:], casts)) is None:
+            scores, r1 = reference.scores_and_r1(lambda x: run_plan(plan, x, parameters)[0], x)
+            return scores, r1[:penalised]
+        binding = FORWARD_PASSES.add(key, tensors, ScoresWithR1(*checked, penalised))
+    scores, r1 = apply_scores_and_r1(binding, *tensors)
+    if scale:
+        scores, r1 = scale.around_outputs(scores, r1, ())
+    return selected(scores) if plan.steps[-1].slope == 0 else scores, r1
+
+
+def run_trunk(
+    steps: tuple[UpsamplingStep, ...],
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    statistics: Sequence[Tensor],
+    planar: bool,
+) -> Tensor:
+    """A generator's trunk, on operands in the order of `Trunk`."""
+    x, casts = cast(x)
+    tensors, records = (x, *parameters, *statistics), torch.is_grad_enabled()
+    key = steps, x.shape, planar, records, casts, forced_name.get()
+    if (binding := FORWARD_PASSES.find(key, tensors)) is None:
+        records = records and any(tensor.requires_grad for tensor in tensors)
+        trunk = Trunk(steps, backend_for(x), planar, records)
+        blocks = trunk.blocks(*tensors)
+        for block in blocks:
+            checks.operands(x, block.layer, casts)
+        if not (checks.in_plain_memory(tensors) and checks.suit_trunk(x, blocks)):
+            return reference.upsample(x, blocks, updates_statistics=True)
+        binding = FORWARD_PASSES.add(key, tensors, trunk)
+    y: Tensor = apply_upsampling(binding, statistics, x, *parameters)
+    return y
+
+
+def plan_and_parameters(
+    layers: Sequence[Layer], output: Output, from_outside: bool = True
+) -> tuple[Plan, list[Tensor]]:
+    steps = tuple(ConvStep(s, slope, g is not None, b is not None) for s, slope, _, g, b in layers)
+    parameters = [tensor for layer in layers for tensor in layer[2:] if tensor is not None]
+    return plan_of(steps, (output,), from_outside), parameters
 
 
 def run_layers(
@@ -55,16 +180,19 @@ def run_layers(
     unit: Tensor | None = None,
     from_outside: bool = True,
 ) -> Tensor:
-    """`escapes` and `from_outside` are a `Plan`'s. `unit` comes from `autograd.linearised`."""
-    fuses = not is_traced() and suits_kernels(x, layers)
-    x = checked_input(x, layers)
-    if fuses and unit is None:
-        return stack(x, layers, planar_output, escapes, from_outside)
-    if fuses and unit is not None:
-        return open_stack(x, unit, layers, planar_output, escapes)
-    if x.numel() == 0:
-        return reference.stack(x, layers)
-    if torch.compiler.is_dynamo_compiling() and not needs_stock_ops():
-        return stack_of_ops(x, layers, planar_output)
-    y = reference.stack(x, layers) if unit is None else stock_open_stack(x, unit, layers)
-    return y.contiguous(memory_format=memory_format(planar_output))
+    output = Output(len(layers) - 1, 4, planar_output, escapes)
+    plan, parameters = plan_and_parameters(layers, output, from_outside)
+    return run_plan(plan, x, parameters, unit)[0]
+
+
+def upsample(x: Tensor, blocks: Sequence[Upsampler], planar: bool) -> Tensor:
+    steps, size = [], (x.shape[2], x.shape[3])
+    for layer, after, norm in blocks:
+        least = layer.geometry.transposed_size(size, (0, 0))
+        extra, size = (after[0] - least[0], after[1] - least[1]), after
+        steps.append(
+            UpsamplingStep(layer.geometry, extra, layer.slope, *(norm[5:] if norm else ()))
+        )
+    norms: list[Any] = [block.norm for block in blocks if block.norm]
+    parameters = [block.layer.v for block in blocks] + [t for norm in norms for t in norm[:2]]
+    return run_trunk(tuple(steps), x, parameters, [t for norm in norms for t in norm[2:5]], planar)

@@ -79,7 +79,7 @@ def cpu_description() -> str:
     threads = f"{torch.get_num_threads()} threads"
     if why_not("native", torch.device("cpu"), torch.float32):
         return threads
-    return f"{threads}, {next(iter(load_cpu_extension().builds()))} kernels"
+    return f"{threads}, {next(iter(load_cpu_extension().builds))} kernels"
 
 
 def doctor() -> bool:

@@ -1,16 +1,21 @@
 """The public ops. Weight norm is `g * v / |v|`, with one norm and one gain a filter."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import checks, reference
 from .autograd.head import critic_head, generator_head
 from .checks import Ints
-from .dispatch import is_traced, run_layers
-from .layout import image_size, looks_planar
+from .dispatch import is_traced, run_plan, traced_layer
+from .layout import as_images, from_images, image_size, looks_planar
 from .plan.geometry import Geometry, conv_geometry, same_padding
+from .plan.plans import Output, Plan, plan_of
+from .plan.steps import ConvStep
 from .specs import Bound, CriticTerms, Layer, Norm
 
 __all__ = ["critic_loss", "generator_loss", "wn_conv1d", "wn_conv2d", "wn_linear"]
@@ -54,18 +59,18 @@ def wn_linear(
     negative_slope: float | None = None,
 ) -> Tensor:
     """`F.leaky_relu(F.linear(x, g * v / |v|, bias), negative_slope)`; None: no activation."""
-    checks.values("x", x)
-    checks.parameters(v, g, bias, dimensions=2)
-    outputs, inputs = v.shape
+    checks.float_tensor("x", x)
+    checks.parameters(v, g, bias)
+    layer = _described(0, v, g, bias, (negative_slope,))
+    inputs, outputs = layer.step.geometry[:2]
     if bias is not None and bias.shape in ((), (1,)):  # which `F.linear` broadcasts
         bias = bias.expand(outputs)
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"x must end in {inputs} features, but has shape {tuple(x.shape)}")
-    layer = Layer(
-        Geometry(inputs, outputs, is_linear=True), checks.slope(negative_slope), v, g, bias
-    )
-    y = run_layers(x.reshape(-1, inputs, 1, 1), [layer], planar_output=True)
-    return y.view(*x.shape[:-1], outputs)
+    if x.ndim == 2:
+        return _run(layer, x, v, g, bias, True)
+    checks.values("x", x)
+    return _run(layer, x.reshape(-1, inputs), v, g, bias, True).view(*x.shape[:-1], outputs)
 
 
 def critic_loss(
@@ -111,40 +116,75 @@ def generator_loss(fake_scores: Tensor, *, bound: Bound = "linear") -> Tensor:
     return (reference.generator_loss if is_traced() else generator_head)(fake_scores, bound)
 
 
-def _wn_conv(
-    axes: int,
-    x: Tensor,
-    v: Tensor,
-    g: Tensor,
-    bias: Tensor | None,
-    stride: Ints,
-    padding: Ints | str,
-    dilation: Ints,
-    groups: int,
-    negative_slope: float | None,
+class _Described(NamedTuple):
+    """A layer whose arguments have been checked."""
+
+    step: ConvStep
+    end_padding: tuple[int, ...]  # what padding="same" needs on top, if anything
+    plan: Plan | None = None  # outside traces
+
+
+def _checked(axes: int, v: torch.Size, g: torch.Size, biased: bool, *options: Any) -> _Described:
+    checks.filter_shapes(v, g, axes + 2)
+    slope = checks.slope(options[-1])
+    if axes == 0:
+        return _Described(ConvStep(Geometry(v[1], v[0], is_linear=True), slope, True, biased), ())
+    stride = checks.per_axis("stride", options[0], axes, least=1)
+    dilation = checks.per_axis("dilation", options[2], axes, least=1)
+    padding = checks.padding(options[1], stride)
+    groups = checks.groups(options[3], v[0], "v's number of filters")
+    extra: tuple[int, ...] = ()
+    if isinstance(padding, str):
+        padding, extra = same_padding(v[2:], dilation)
+    geometry = conv_geometry(v, stride, padding, dilation, groups)
+    return _Described(ConvStep(geometry, slope, True, biased), extra if any(extra) else ())
+
+
+@lru_cache(1024, typed=True)
+def _planned(axes: int, *arguments: Any) -> _Described:
+    layer = _checked(axes, *arguments)
+    output = Output(0, axes + 2, None if axes == 2 else True)
+    return layer._replace(plan=plan_of((layer.step,), (output,)))
+
+
+def _described(
+    axes: int, v: Tensor, g: Tensor, bias: Tensor | None, options: tuple[Any, ...]
+) -> _Described:
+    arguments: Any = axes, v.shape, g.shape, bias is not None, *options
+    if is_traced():
+        return _checked(*arguments)
+    try:
+        return _planned(*arguments)
+    except TypeError:  # a list, a symbolic size, or a fault that is found again
+        return _planned.__wrapped__(*arguments)
+
+
+def _run(
+    layer: _Described, x: Tensor, v: Tensor, g: Tensor, bias: Tensor | None, planar: bool | None
 ) -> Tensor:
+    if layer.plan is not None:
+        return run_plan(layer.plan, x, (v, g) if bias is None else (v, g, bias))[0]
+    images, (geometry, slope, *_) = as_images(x), layer.step
+    checks.conv_input(images.shape[1], image_size(images), geometry)
+    planar = looks_planar(images) if planar is None else planar
+    return from_images(traced_layer(images, Layer(geometry, slope, v, g, bias), planar), x.ndim)
+
+
+def _wn_conv(
+    axes: int, x: Tensor, v: Tensor, g: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    checks.float_tensor("x", x)
+    checks.parameters(v, g, bias)
+    layer, planar = _described(axes, v, g, bias, options), None if axes == 2 else True
+    if x.ndim == axes + 2 and not layer.end_padding:
+        return _run(layer, x, v, g, bias, planar)
     checks.values("x", x)
-    checks.parameters(v, g, bias, dimensions=axes + 2)
     if x.ndim not in (axes + 1, axes + 2):
         raise ValueError(
             f"x must have {axes + 2} dimensions ({axes + 1} unbatched), not shape {tuple(x.shape)}"
         )
-    stride = checks.per_axis("stride", stride, axes, least=1)
-    dilation = checks.per_axis("dilation", dilation, axes, least=1)
-    padding = checks.padding(padding, stride)
-    groups = checks.groups(groups, len(v), "v's number of filters")
-
-    images = x if x.ndim == axes + 2 else x.unsqueeze(0)
-    images = images if axes == 2 else images.unsqueeze(2)
-    planar = axes == 1 or looks_planar(images)
-    if isinstance(padding, str):
-        padding, extra = same_padding(v.shape[2:], dilation)
-        images = _pad_ends(images, extra)
-    geometry = conv_geometry(v.shape, stride, padding, dilation, groups)
-    checks.conv_input(images.shape[1], image_size(images), geometry)
-
-    y = run_layers(images, [Layer(geometry, checks.slope(negative_slope), v, g, bias)], planar)
-    y = y if axes == 2 else y.squeeze(2)
+    batch = x if x.ndim == axes + 2 else x.unsqueeze(0)
+    y = _run(layer, _pad_ends(batch, layer.end_padding), v, g, bias, planar)
     return y if x.ndim == axes + 2 else y.squeeze(0)
 
 

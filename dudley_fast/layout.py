@@ -1,5 +1,6 @@
 """Memory formats of 4-D tensors: planar (PyTorch's default) or channels-last."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -39,6 +40,21 @@ def laid_out(x: Tensor, planar: bool) -> Tensor:
     # `to` also settles the strides of sides of 1, from which later convs take their format.
     layout = memory_format(planar)
     return x.to(memory_format=layout).contiguous(memory_format=layout)
+
+
+def span_in_bytes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """From a tensor's first value to the end of its last."""
+    last: int = sum(map(operator.mul, shape, strides)) - sum(strides)
+    return 0 if 0 in shape else (last + 1) * itemsize
+
+
+def as_images(x: Tensor) -> Tensor:
+    """A batch of rows or of sequences, with four dimensions."""
+    return x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x[:, :, None, None]
+
+
+def from_images(images: Tensor, ndim: int) -> Tensor:
+    return images if ndim == 4 else images.squeeze(2) if ndim == 3 else images.flatten(ndim - 1)
 
 
 def image_size(x: Tensor) -> Size:

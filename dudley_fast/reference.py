@@ -7,7 +7,6 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_input
 
 from .specs import Bound, CriticTerms, Layer, Objective, Upsampler
 
@@ -70,13 +69,16 @@ def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     return x
 
 
-def upsample(x: Tensor, blocks: Sequence[Upsampler]) -> Tensor:
-    """Leaves the running statistics alone."""
+def upsample(x: Tensor, blocks: Sequence[Upsampler], updates_statistics: bool = False) -> Tensor:
     for (shape, slope, weight, _, _), size, norm in blocks:
-        options = shape.stride, shape.padding, shape.dilation, shape.groups
-        x = conv2d_input((len(x), shape.in_channels, *size), weight.to(x.dtype), x, *options)
+        least = shape.transposed_size((x.shape[2], x.shape[3]), (0, 0))
+        options = shape.stride, shape.padding, (size[0] - least[0], size[1] - least[1])
+        x = F.conv_transpose2d(x, weight.to(x.dtype), None, *options, shape.groups, shape.dilation)
         if norm is not None:
-            x = F.batch_norm(x, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
+            mean, variance = norm[2:4] if updates_statistics else (None, None)
+            x = F.batch_norm(x, mean, variance, *norm[:2], True, norm.momentum, norm.eps)
+            if updates_statistics:
+                norm.batches.add_(1)
         x = activated(x, slope)
     return x
 

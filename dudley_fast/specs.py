@@ -26,22 +26,11 @@ class LayerGrads(NamedTuple):
     bias: Tensor | None = None
 
 
-class Filters(NamedTuple):
-    """A layer's weight, normalised and cast, in the forms that the convs read."""
-
-    weight: Tensor  # (out, in / groups, height, width), channels-last
-    transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
-    scale: Tensor | None = None  # for the CPU kernels, whose planar `weight` still needs it
-    panels: Tensor | None = None  # the CPU kernels' transform, for inputs of one size
-    bias: Tensor | None = None  # the GPU kernels' copy, which outlasts a change to the layer's
-
-
 class PartialGrads(NamedTuple):
-    """Gradients of a `Filters.weight` and its bias, still to be summed over the first axis."""
+    """Gradients of a prepared weight and its bias, still to be summed over the first axis."""
 
-    weight: Tensor  # (splits, *the weight's shape); the kernels need each split channels-last
+    weight: Tensor  # (splits, *the weight's shape), laid out as its back end likes
     bias: Tensor | None = None  # (splits, out)
-    disposable: bool = False  # from the CPU kernels: planar, and free to be overwritten
 
 
 class Epilogue(NamedTuple):
@@ -49,19 +38,21 @@ class Epilogue(NamedTuple):
 
     bias: Tensor | None = None
     sample_scale: Tensor | None = None  # multiplies the bias, one factor a sample
+    addend: Tensor | None = None  # of the result's shape and dtype, in any layout
     slope: float | None = None  # multiplies the values where the mask is off
     mask: Tensor | None = None  # a mask kept earlier; without one, the values' own signs
     keep_mask: bool = False
-    escapes: bool = False  # the caller's code gets the values, and may write to them
     moments: bool = False  # sum the values, and their products with `partner`, by channel
     partner: Tensor | None = None  # channels-last; the values themselves when absent
     planar: bool = False
+    planar_copy: bool = False  # store the values a second time
 
 
 class Result(NamedTuple):
     values: Tensor
-    mask: Tensor | None = None  # in the back end's own format
+    mask: Tensor | None = None  # in the back end's own format, which may be `values` itself
     moments: Tensor | None = None  # (2, parts, channels) float64, to be summed over the parts
+    planar_copy: Tensor | None = None
 
 
 class Normalisation(NamedTuple):

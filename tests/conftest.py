@@ -7,6 +7,7 @@ import torch
 import dudley_fast as df
 from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.gpu.native import load_extension
+from dudley_fast.binding import forget_bindings
 
 from .support import extension
 from .support.command import cli
@@ -51,6 +52,7 @@ def mnist(request):
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch, tmp_path):
     torch.manual_seed(0)
+    forget_bindings()  # they would outlast what a test patches
     monkeypatch.delenv("DUDLEY_FAST_BACKEND", raising=False)
     monkeypatch.setenv("DUDLEY_FAST_CACHE", str(tmp_path / "cache"))
 
@@ -95,17 +97,22 @@ def device(request, monkeypatch, precision):
     if request.param == "interpreter" and not INTERPRETED:
         pytest.skip("this process compiles for the GPU; set TRITON_INTERPRET=1 for the interpreter")
 
-    def poisoned(allocate):
+    def poisoned(allocate, filler=85):
         def allocate_and_poison(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if tensor.numel() < 2**27:
-                tensor.data.fill_(torch.nan if tensor.is_floating_point() else 85)
+            with torch._C.DisableTorchFunction():  # no part of a recorded pass
+                if tensor.numel() < 2**27:
+                    # Bytes of 255 are NaN too, where an arena holds floats.
+                    tensor.data.fill_(torch.nan if tensor.is_floating_point() else filler)
             return tensor
 
         return allocate_and_poison
 
     monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty_strided", poisoned(torch.Tensor.new_empty_strided, 255)
+    )
     with df.use_backend("triton"):
         yield torch.device("cpu" if INTERPRETED else "cuda")
 

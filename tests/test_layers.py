@@ -84,6 +84,13 @@ def test_gradcheck_and_gradgradcheck(op, x_shape, v_shape, options):
     assert gradgradcheck(function, inputs)
 
 
+def test_a_lone_channels_last_sample_with_an_odd_batch_stride():
+    layer = df.WNConv2d(15, 3, 3, groups=3).double()
+    x = torch.randn(1, 15, 4, 4, dtype=torch.float64, requires_grad=True)
+    odd = x.contiguous(memory_format=torch.channels_last).view(x.shape)
+    plain.assert_close(derivatives(layer, odd, 1), derivatives(plain.twin(layer), x, 1))
+
+
 def test_a_dilated_conv_that_sees_only_padding_does_not_crash():
     layer = df.WNConv2d(5, 5, 1, stride=(1, 3), padding=(1, 2), dilation=2)
     assert torch.equal(layer(torch.randn(2, 5, 7, 1)), layer.bias.view(5, 1, 1).expand(2, 5, 9, 2))

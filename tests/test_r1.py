@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import dudley_fast as df
-from dudley_fast.autograd.r1 import closed_form_r1
+from dudley_fast.dispatch import scores_and_r1_of_plan
 from dudley_fast.plan.geometry import Geometry
-from dudley_fast.specs import Layer
+from dudley_fast.plan.plans import Output, plan_of
+from dudley_fast.plan.steps import ConvStep
 
 from .support import cases, plain
 
@@ -87,11 +88,11 @@ def test_gradcheck_and_gradgradcheck():
     shapes = (3, 2, 4, 4), (3, 2, 3, 3), (3,), (3,), (1, 3, 2, 2), (1,)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
-    def function(x, v, g, bias, last, last_bias):
-        first = Layer(Geometry(2, 3, 3, 3), 0.2, v, g, bias)
-        return closed_form_r1(
-            x, [first, Layer(Geometry(3, 1, 2, 2), None, last, None, last_bias)], 2
-        )
+    first = ConvStep(Geometry(2, 3, 3, 3), 0.2, normed=True, biased=True)
+    plan = plan_of((first, ConvStep(Geometry(3, 1, 2, 2), None, False, True)), (Output(1),))
+
+    def function(x, *parameters):
+        return scores_and_r1_of_plan(plan, x, parameters, 2)
 
     assert gradcheck(function, inputs)
     assert gradgradcheck(function, inputs)

@@ -15,6 +15,7 @@ import torch
 
 from dudley_fast.backends.gpu import native
 from dudley_fast.backends.gpu.triton import TritonBackend
+from dudley_fast.binding.forms import mapped
 
 from .support import extension, filters
 
@@ -43,15 +44,14 @@ class SanitizedExtension:
         self.folder, self.sizes = folder, {}
 
     def address(self, tensor):
-        if tensor is None:
-            return 0
         self.sizes[tensor.data_ptr()] = tensor.nbytes
-        return tensor.data_ptr()
+        return {"address": tensor.data_ptr()}
 
     def __getattr__(self, name):
-        return partial(self.launch, name) if name.islower() else lambda *fields: (name, *fields)
+        return partial(self.launch, name)
 
     def launch(self, kernel, jobs, device, stream):
+        jobs = mapped(torch.Tensor, self.address, jobs)
         buffers = {address: ctypes.string_at(address, size) for address, size in self.sizes.items()}
         self.sizes.clear()
         child = subprocess.run(
@@ -71,25 +71,24 @@ class SanitizedExtension:
             ctypes.memmove(address, data, len(data))
 
 
-def check(module, dtypes, monkeypatch):
-    monkeypatch.setattr(native, "address", module.address)
+def check(module, dtypes):
     for dtype in dtypes:
         backend = TritonBackend(native.NativeWeightNorm(module))
         filters.check(backend, filters.awkward_layers(dtype, "cpu"), dtype)
 
 
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_the_kernels_are_clean_and_match_the_reference(sanitizer, tmp_path, monkeypatch):
+def test_the_kernels_are_clean_and_match_the_reference(sanitizer, tmp_path):
     module = SanitizedExtension(tmp_path, sanitizer)
-    check(module, (torch.float32, torch.bfloat16, torch.float16), monkeypatch)
+    check(module, (torch.float32, torch.bfloat16, torch.float16))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_a_planted_fault_is_caught(sanitizer, tmp_path, monkeypatch):
+def test_a_planted_fault_is_caught(sanitizer, tmp_path):
     name, right, wrong, report = PLANTED[sanitizer]
-    source = shutil.copytree(extension.CSRC, tmp_path / "csrc") / name
+    source = shutil.copytree(extension.CSRC.parent, tmp_path / "csrc") / "cuda" / name
     source.write_text(source.read_text().replace(right, wrong))
     module = SanitizedExtension(tmp_path, sanitizer, source.parent)
     with pytest.raises(RuntimeError, match=report):
-        check(module, [torch.float32], monkeypatch)
+        check(module, [torch.float32])

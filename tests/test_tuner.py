@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dudley_fast as df
-from dudley_fast.autograd import head, stack, upsampling
+from dudley_fast import dispatch
+from dudley_fast.autograd import head
 from dudley_fast.backends.gpu import tuned
 from dudley_fast.backends.gpu.agreement import Terms, agrees
 from dudley_fast.backends.gpu.kernels import tiles, weight_norm
@@ -198,7 +199,7 @@ def tuned_backend(device, tmp_path, monkeypatch):
         store = WinnerStore(tmp_path, "test")
         tuner = Tuner(store, NoCompiler(), lambda work: next(clock), lambda: False)
         backend = tuned.TunedBackend(weight_norm, tuner)
-        for module in (head, stack, upsampling):
+        for module in (head, dispatch):
             monkeypatch.setattr(module, "backend_for", lambda x: backend)
         return tuner
 

@@ -70,6 +70,7 @@ DUDLEY_INLINE Vec gated(const Epilogue& e, Ints on, Vec value) {
 
 __attribute__((noinline)) void activate_few(const Epilogue e, Vec value, float* out, Index at,
                                             Index count) {
+  if (e.addend) value += load_few(e.addend + at, count);
   Ints on = passes(e, e.signs ? load_few(e.signs + at, count) : value);
   for (Index lane = 0; lane < count && e.mask; ++lane) on[lane] = e.mask[at + lane];
   store_few(out + at, e.activates ? gated(e, on, value) : value, count);
@@ -107,6 +108,9 @@ template <class Gate>
 DUDLEY_INLINE void activate(Gate, const Epilogue& e, Vec value, float* out, Index at, Index count) {
   if constexpr (std::is_same_v<Gate, LaneByLane>) return activate_few(e, value, out, at, count);
   Ints on = ~Ints{};
+  if constexpr (std::is_same_v<Gate, GivenMask> || std::is_same_v<Gate, GivenSigns>) {
+    if (e.addend) value += load(e.addend + at);
+  }
   if constexpr (std::is_same_v<Gate, GivenMask>) on = load_mask(e.mask + at, Lanes{});
   if constexpr (std::is_same_v<Gate, GivenSigns>) on = passes(e, load(e.signs + at));
   if constexpr (std::is_same_v<Gate, OwnSigns>) on = passes(e, value);

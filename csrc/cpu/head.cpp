@@ -32,8 +32,9 @@ struct Moments {
 
 }  // namespace
 
-std::pair<Terms, Kept> critic_head(const Objective& objective, Values real, Values fake, Values r1,
-                                   double multiplier) {
+void critic_head(const Objective& objective, Values real, Values fake, Values r1,
+                 const double* multiplier_at, double multiplier, Terms terms, double* kept) {
+  if (multiplier_at) multiplier = *multiplier_at;
   const Moments of_real(real, objective.bound), of_fake(fake, objective.bound);
   const double squares = of_real.squares + of_fake.squares, count = real.count + fake.count;
   double penalty = 0, slope = 0;
@@ -47,17 +48,20 @@ std::pair<Terms, Kept> critic_head(const Objective& objective, Values real, Valu
   const double gap = of_real.mean - of_fake.mean, variance = of_real.variance + of_fake.variance;
   const double r1_mean =
       r1.count ? std::accumulate(r1.first, r1.first + r1.count, 0.0) / r1.count : 0;
-  const double loss =
+  *terms.loss =
       multiplier * penalty + objective.dv_weight * variance + objective.r1_weight * r1_mean - gap;
-  return {{loss, gap, penalty, variance, r1_mean}, {of_real.mean, of_fake.mean, slope, multiplier}};
+  *terms.gap = gap, *terms.bound_penalty = penalty, *terms.variance = variance, *terms.r1 = r1_mean;
+  kept[0] = of_real.mean, kept[1] = of_fake.mean, kept[2] = slope, kept[3] = multiplier;
 }
 
-void critic_head_backward(const Objective& objective, Values real, Values fake, const Kept& kept,
-                          const Terms& grads, Values d_real, Values d_fake, Values d_r1) {
-  const auto [real_mean, fake_mean, penalty_slope, multiplier] = kept;
-  const auto [d_loss, d_gap, d_penalty, d_variance, d_r1_mean] = grads;
+void critic_head_backward(const Objective& objective, Values real, Values fake, const double* kept,
+                          Terms grads, Values d_real, Values d_fake, Values d_r1) {
+  const double real_mean = kept[0], fake_mean = kept[1], penalty_slope = kept[2];
+  const auto given = [](const float* grad) { return grad ? double(*grad) : 0; };
+  const double d_loss = given(grads.loss), d_gap = given(grads.gap), d_r1_mean = given(grads.r1);
+  const double d_penalty = given(grads.bound_penalty), d_variance = given(grads.variance);
   const double d_spread = 2 * (d_variance + d_loss * objective.dv_weight);
-  const double d_size = (d_penalty + d_loss * multiplier) * penalty_slope;
+  const double d_size = (d_penalty + d_loss * kept[3]) * penalty_slope;
   const auto fill = [&](Values scores, double mean, double d_mean, Values out) {
     for (Index k = 0; k < scores.count; ++k) {
       const auto [f, slope] = bounded(scores.first[k], objective.bound);

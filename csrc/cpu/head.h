@@ -1,8 +1,6 @@
-// The critic's loss head, whose formulas are those of dudley_fast/backends/gpu/kernels/head.py. Scores are few,
-// so one thread sums them in double precision, and this is compiled only once.
+// The critic's loss head, with the formulas of the Triton kernels in head.py. Scores are few, so one
+// thread sums them in double precision, and this is compiled only once.
 #pragma once
-
-#include <array>
 
 #include "kernels.h"
 
@@ -21,14 +19,16 @@ struct Values {
   Index count;
 };
 
-// The loss, gap, bound penalty, variance and R1; or their gradients.
-using Terms = std::array<double, 5>;
-// For the backward pass: both means, d(penalty)/df over f, and the multiplier.
-using Kept = std::array<double, 4>;
+// The terms, or their gradients, of which any may be null.
+struct Terms {
+  float *loss, *gap, *bound_penalty, *variance, *r1;
+};
 
-std::pair<Terms, Kept> critic_head(const Objective&, Values real, Values fake, Values r1,
-                                   double multiplier);
-void critic_head_backward(const Objective&, Values real, Values fake, const Kept&,
-                          const Terms& grads, Values d_real, Values d_fake, Values d_r1);
+// `kept` gets four numbers for the backward pass: both means, d(penalty)/df over f, and the
+// multiplier, which is `*multiplier_at` unless that is null.
+void critic_head(const Objective&, Values real, Values fake, Values r1, const double* multiplier_at,
+                 double multiplier, Terms, double* kept);
+void critic_head_backward(const Objective&, Values real, Values fake, const double* kept,
+                          Terms grads, Values d_real, Values d_fake, Values d_r1);
 
 }  // namespace dudley::cpu

@@ -31,6 +31,7 @@ struct Epilogue {
   const std::uint8_t* mask;
   const float* signs;
   std::uint8_t* kept_mask;
+  const float* addend;  // laid out as the result, and added before a `mask` or `signs` applies
 };
 
 // Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.

@@ -1,14 +1,16 @@
 // dudley_fast._C. It takes addresses and sizes, and knows nothing of torch or its ABI.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <algorithm>
 #include <vector>
 
+#include "../passing.h"
 #include "launch.h"
 
 namespace py = pybind11;
 using namespace dudley;
+
+DUDLEY_FROM_TUPLE(Layer, Pointer, Pointer, Type, int, int, int, int, bool);
+DUDLEY_FROM_TUPLE(PrepareJob, Layer, Pointer, Type, Pointer, Pointer, Pointer);
+DUDLEY_FROM_TUPLE(ProjectJob, Layer, Pointer, Type, int, Pointer, int, Pointer, Pointer, Pointer);
 
 namespace {
 
@@ -28,17 +30,11 @@ void launch_all(const std::vector<Job>& jobs, int device, Address stream) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  // Local types, so that the tests' emulated build can be loaded beside this one.
+  // A local type, so that the tests' emulated build can be loaded beside this one.
   py::enum_<Type>(module, "Type", py::module_local())
       .value("float32", kFloat32)
       .value("bfloat16", kBFloat16)
       .value("float16", kFloat16);
-  py::class_<Layer>(module, "Layer", py::module_local())
-      .def(py::init<Address, Address, Type, int, int, int, int, bool>());
-  py::class_<PrepareJob>(module, "PrepareJob", py::module_local())
-      .def(py::init<Layer, Address, Type, Address, Address, Address>());
-  py::class_<ProjectJob>(module, "ProjectJob", py::module_local())
-      .def(py::init<Layer, Address, Type, int, Address, int, Address, Address, Address>());
   module.def("prepare_filters", &launch_all<PrepareJob>);
   module.def("project_grads", &launch_all<ProjectJob>);
   module.def("probe", &probe);

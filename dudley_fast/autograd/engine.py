@@ -6,35 +6,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from .. import checks
+from .. import _torch, checks
 
 Returned = TypeVar("Returned")
 Grads = tuple[Tensor | None, ...]
 
 
-def will_use(node: Any) -> bool:
-    """Whether this backward pass reaches `node`; true when in doubt."""
-    try:
-        return node is not None and bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
-        return True
-
-
-def grad_nodes(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
-    """The nodes that take the gradients of a Function's tensor arguments, or None."""
-    edges = iter(ctx.next_functions)
-    return [None if tensor is None else next(edges)[0] for tensor in tensors]
-
-
-def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
-    """For a Function's tensor arguments, in order, whether their gradients will be used.
+def will_use(edge: tuple[Any, int]) -> bool:
+    """Whether this backward pass goes along one of `next_functions`; true when in doubt.
 
     `ctx.needs_input_grad` ignores `inputs=`, so with it alone `grad(critic(x), x)` would compute
     every weight gradient and drop it.
     """
-    return list(map(will_use, grad_nodes(ctx, tensors)))
+    try:
+        return edge[0] is not None and _torch.engine_will_execute(edge[0])
+    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
+        return True
+
+
+def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
+    """For a Function's tensor arguments, in order, whether their gradients will be used."""
+    edges = iter(ctx.next_functions)
+    return [tensor is not None and will_use(next(edges)) for tensor in tensors]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -48,36 +42,41 @@ def without_autocast(step: Callable[..., Returned]) -> Callable[..., Returned]:
     """For a forward or backward pass whose dtypes are settled."""
 
     @wraps(step)
-    def guarded(ctx: Any, *args: Any) -> Returned:
-        if not torch._C._is_any_autocast_enabled():
-            return step(ctx, *args)
-        with torch._C._DisableAutocast():
-            return step(ctx, *args)
+    def guarded(*args: Any) -> Returned:
+        if not _torch.any_autocast_is_on():
+            return step(*args)
+        with _torch.autocast_off():
+            return step(*args)
 
     return guarded
 
 
-def backward_pass(step: Callable[..., Returned]) -> Callable[..., Returned]:
-    """`without_autocast`, on gradients of the outputs' shapes and dtypes.
+def checked_grads(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Grads, bool]:
+    """A Function's gradients, and whether the kernels can read them.
 
-    Sets `ctx.plain_grads`. Where it is false, as for the batched gradients of a vectorised
-    Jacobian, only PyTorch's own ops can read them.
+    Only PyTorch's own ops can read some, such as the batched gradients of a vectorised Jacobian.
     """
+    is_plain = checks.in_plain_memory(grads)
+    if not is_plain:
+        grads = [None if grad is None else written_out(grad) for grad in grads]
+        is_plain = checks.in_plain_memory(grads)
+    # The engine has checked this before the hooks ran, which can give a gradient other data.
+    for grad, (shape, dtype) in zip(grads, _torch.output_forms(ctx), strict=True):
+        if grad is not None and (list(grad.shape), grad.dtype) != (shape, dtype):
+            raise RuntimeError(
+                f"a hook has changed a gradient of shape {shape} and {dtype} "
+                f"to shape {list(grad.shape)} and {grad.dtype}"
+            )
+    return tuple(grads), is_plain
+
+
+def backward_pass(step: Callable[..., Returned]) -> Callable[..., Returned]:
+    """`without_autocast`, on `checked_grads`. Sets `ctx.plain_grads`."""
     guarded = without_autocast(step)
 
     @wraps(step)
     def with_checked_grads(ctx: Any, *grads: Tensor | None) -> Returned:
-        ctx.plain_grads = checks.in_plain_memory(grads)
-        if not ctx.plain_grads:
-            grads = tuple(None if grad is None else written_out(grad) for grad in grads)
-            ctx.plain_grads = checks.in_plain_memory(grads)
-        # The engine has checked this before the hooks ran, which can give a gradient other data.
-        for grad, output in zip(grads, ctx._input_metadata, strict=True):
-            if grad is not None and (list(grad.shape), grad.dtype) != (output.shape, output.dtype):
-                raise RuntimeError(
-                    f"a hook has changed a gradient of shape {output.shape} and {output.dtype} "
-                    f"to shape {list(grad.shape)} and {grad.dtype}"
-                )
+        grads, ctx.plain_grads = checked_grads(ctx, grads)
         return guarded(ctx, *grads)
 
     return with_checked_grads
@@ -86,12 +85,7 @@ def backward_pass(step: Callable[..., Returned]) -> Callable[..., Returned]:
 def written_out(grad: Tensor) -> Tensor:
     if grad.layout != torch.strided:
         return grad.to_dense()
-    return grad.clone() if grad._is_zerotensor() or grad.is_neg() else grad
-
-
-def fuses_backward(ctx: Any) -> bool:
-    """Whether this pass may run on the kernels, which record nothing and read by address."""
-    return ctx.plain_grads and not torch.is_grad_enabled()
+    return grad.clone() if _torch.is_zero_tensor(grad) or grad.is_neg() else grad
 
 
 def differentiate_again(
@@ -102,7 +96,7 @@ def differentiate_again(
 ) -> Grads:
     """A backward pass that is not fused: that of `function`, which equals the fused forward."""
     # Only the gradients can be batched, and our Functions refuse to run under `vmap`.
-    with torch.enable_grad(), temporarily_clear_interpreter_stack():
+    with torch.enable_grad(), _torch.outside_transforms():
         # Views, so that an input that is given twice, or made from another, is not counted twice.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         values = function(*aliases)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, reference
+from .. import _torch, checks, reference
 from ..backends import backend_for
 from ..layout import blank_images, image_size, looks_planar
 from ..plan.geometry import Geometry
@@ -64,7 +64,7 @@ def conv(
 ) -> Tensor:
     site = checked_site(geometry, x.shape[2:], planar, x=x, weight=weight, bias=bias)
     epilogue = Epilogue(bias=bias, slope=checks.slope(slope), planar=planar)
-    with torch._C._DisableAutocast():
+    with _torch.autocast_off():
         return site.backend.conv(x, site.prepared(weight), site.geometry, epilogue).values
 
 
@@ -73,8 +73,8 @@ def input_grad(
     dy: Tensor, weight: Tensor, geometry: Sequence[int], size: Sequence[int], planar: bool
 ) -> Tensor:
     site = checked_site(geometry, size, planar, dy=dy, weight=weight)
-    with torch._C._DisableAutocast():
-        dx, _, _ = site.backend.input_grad(
+    with _torch.autocast_off():
+        dx, *_ = site.backend.input_grad(
             dy, site.prepared(weight), site.geometry, site.input_size, Epilogue(planar=planar)
         )
     # A compiler takes an op's result to start its own storage.
@@ -84,7 +84,7 @@ def input_grad(
 @torch.library.custom_op("dudley_fast::weight_grad", mutates_args=())
 def weight_grad(x: Tensor, dy: Tensor, geometry: Sequence[int]) -> Tensor:
     site = checked_site(geometry, x.shape[2:], False, x=x, dy=dy)
-    with torch._C._DisableAutocast():
+    with _torch.autocast_off():
         return summed_weight_grad(x, dy, site.backend, site.geometry).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""The four passes of `r1.py` for a piecewise linear network of any shape.
+"""The four passes of `whole_chain.py` for a piecewise linear network of any shape.
 
 Multiply every additive constant by `unit`, a one for each sample. The score h is then homogeneous
 in (x, unit), so by Euler's theorem, and for as long as no mask flips,
@@ -18,32 +18,15 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import reference
-from ..layout import channels_last
-from ..specs import Epilogue, Layer
-from . import primitives
-from .engine import (
-    Grads,
-    autocast_dtype,
-    backward_pass,
-    fuses_backward,
-    wanted_grads,
-    without_autocast,
-)
+from .. import _torch, reference
+from ..binding import Binding
+from ..layout import as_images
+from ..specs import Layer
+from .engine import Grads, autocast_dtype, backward_pass, wanted_grads, without_autocast
+from .input_gradient import recorded_input_gradient
 from .loss_scale import LossScale
-from .saved import for_tangent, restored, restored_stages, save, save_for_tangent
-from .schedule import (
-    Plan,
-    Stage,
-    flat_parameters,
-    forward_pass,
-    projected,
-    tangent_pass,
-    through,
-    wanted_work,
-    with_deltas,
-)
-from .stack import differentiate_stages, gated, plan_for, sites_and_weights
+from .passes import Passes, layers_of
+from .saved import Parameters, restored, save
 
 
 def linearised_call(
@@ -101,24 +84,12 @@ def selecting_amax(x: Tensor, unit: Tensor | None, dims: Any, keepdim: bool) -> 
     return x.amax(dims, keepdim)
 
 
-def open_stack(
-    x: Tensor, unit: Tensor, layers: Sequence[Layer], planar_output: bool, escapes: bool
-) -> Tensor:
-    """`stack`, inside a network that `linearised_call` runs."""
-    plan = plan_for(x, layers, planar_output, escapes)
-    y: Tensor = OpenStack.apply(plan, layers, x, by_row(unit, x))
-    return y
-
-
-def stock_open_stack(x: Tensor, unit: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """`open_stack`, for tensors that no kernel can read."""
-    for layer in layers:
-        x = reference.stack(x, [layer._replace(slope=None, bias=None)])
-        if layer.bias is not None:
-            x = x + constant_term(layer.bias.to(x.dtype)[:, None, None], x, unit)
-        if layer.slope is not None:
-            x = Rectify.apply(x, layer.slope, True)
-    return x
+def stock_open_stack(x: Tensor, unit: Tensor | None, layer: Layer) -> Tensor:
+    """One layer of an `OpenStack`, for tensors that no kernel can read."""
+    x = reference.stack(x, [layer._replace(slope=None, bias=None)])
+    if layer.bias is not None:
+        x = x + constant_term(layer.bias.to(x.dtype)[:, None, None], x, unit)
+    return x if layer.slope is None else Rectify.apply(x, layer.slope, True)
 
 
 class Linearised(Function):
@@ -146,82 +117,51 @@ class Linearised(Function):
         )
 
 
+class OpenForward:
+    """The pass of `OpenStack.forward`. It saves the first three trees of `stack.Forward`."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+
+    def __call__(self, x: Tensor, *parameters: Tensor) -> tuple[Any, list[Any]]:
+        passes, layers = self.passes, layers_of(self.passes.plan, parameters)
+        prepared = passes.for_tangent(layers, passes.filters(layers, source_learns=False))
+        outputs, masks, _ = passes.forward(layers, prepared[0], as_images(x), True, False)
+        return outputs, [
+            prepared,
+            [parameters[at] for at in passes.plan.plain_weight_places],
+            masks,
+        ]
+
+
 class OpenStack(Function):
-    """Its backward pass counts once. After that, only zeros can reach the forward graph."""
+    """`Stack`, inside a network that `linearised_call` runs.
 
-    @staticmethod
-    @without_autocast
-    def forward(ctx: Any, plan: Plan, layers: Sequence[Layer], x: Tensor, unit: Tensor) -> Tensor:
-        y, ctx.stages = forward_pass(
-            plan, layers, x, keep_masks=True, keep_inputs=False, tangent_follows=True
-        )
-        ctx.plan, ctx.unit_dtype = plan, unit.dtype
-        ctx.set_materialize_grads(False)
-        return y
-
-    @staticmethod
-    @backward_pass
-    def backward(ctx: Any, dy: Tensor | None) -> Grads:
-        stages, ctx.stages = ctx.stages, None
-        if stages is None or dy is None:
-            return None, None, None, None
-        parameters = flat_parameters([stage.layer for stage in stages])
-        return None, None, *Slopes.apply(ctx.plan, stages, ctx.unit_dtype, dy, *parameters)
-
-
-class Slopes(Function):
-    """A stack's share of g and of s. Only the derivatives of s matter, so its value is left 0."""
+    Its backward pass counts once. After that, only zeros can reach the forward graph.
+    """
 
     @staticmethod
     @without_autocast
     def forward(
-        ctx: Any,
-        plan: Plan,
-        stages: Sequence[Stage],
-        unit_dtype: torch.dtype,
-        dy: Tensor,
-        *parameters: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        stages = with_deltas(plan.backend, stages, dy)
-        first = stages[0]
-        assert first.kept is not None
-        dx = through(plan.backend, first, first.kept, Epilogue(planar=plan.planar_input))
-        ctx.plan = plan
-        # dy itself is needed only for its history, at orders past the second.
-        save_for_tangent(ctx, stages, dy)
-        return dx, dy.new_zeros(len(dy), dtype=unit_dtype)
+        ctx: Any, binding: Binding, parameters: Sequence[Tensor], x: Tensor, unit: Tensor
+    ) -> Any:
+        outputs, ctx.saved = binding.run(x, *parameters)
+        ctx.passes, ctx.unit_dtype = binding.work.passes, unit.dtype
+        ctx.parameters = Parameters(ctx.passes.plan, parameters)
+        ctx.set_materialize_grads(False)
+        # Aliases, because a mask may be an output, which would then keep its own node alive.
+        return tuple([output.detach() for output in outputs])
 
     @staticmethod
-    @backward_pass
-    def backward(ctx: Any, u: Tensor, c: Tensor) -> Grads:
-        plan: Plan = ctx.plan
-        stages, (dy,) = restored_stages(ctx)
-        if not fuses_backward(ctx):
-
-            def slopes(dy: Tensor, *parameters: Tensor | None) -> tuple[Tensor, Tensor]:
-                pairs = zip(stages, plan.layers(parameters), strict=True)
-                return recorded_slopes(plan, [s._replace(layer=layer) for s, layer in pairs], dy)
-
-            return None, None, None, *differentiate_stages(ctx, slopes, dy, stages, (u, c))
-        want_dy, wanted = wanted_work(ctx, dy, stages)
-        ready = for_tangent(ctx, stages, wanted)
-        layers = [stage.layer for stage in stages]
-        u, partials = tangent_pass(
-            plan.backend, ready, u, c.contiguous(), wanted, to_the_end=want_dy
-        )
-        return None, None, None, u if want_dy else None, *projected(plan.backend, layers, partials)
+    @without_autocast
+    def backward(ctx: Any, *dys: Tensor | None) -> Grads:
+        saved, ctx.saved = ctx.saved, None
+        if saved is None or all(dy is None for dy in dys):
+            return None, None, None, None
+        return None, None, *recorded_input_gradient(ctx, saved, dys, ctx.unit_dtype)
 
 
-def recorded_slopes(plan: Plan, stages: Sequence[Stage], dy: Tensor) -> tuple[Tensor, Tensor]:
-    s = reference.widened(dy.new_zeros(len(dy)))
-    for stage, site, weight in reversed(
-        [*zip(stages, *sites_and_weights(plan, stages), strict=True)]
-    ):
-        dy = gated(plan.backend, stage, channels_last(dy))
-        if stage.layer.bias is not None:
-            s = s + (reference.widened(dy).sum((2, 3)) * stage.layer.bias).sum(1)
-        dy = primitives.input_grad(dy, weight, site, stage.filters)
-    return dy, s
+apply_open_stack = _torch.direct_apply(OpenStack)
 
 
 class Rectify(Function):

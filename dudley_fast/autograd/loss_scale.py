@@ -4,6 +4,7 @@ A backward pass is linear in its gradients. So their size is taken out where the
 of the graph, and put back where they leave it. Nothing may enter or leave by another way.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import checks
+from .. import _torch, checks
 from ..reference import widened
 from .engine import Grads
 
@@ -27,7 +28,7 @@ class LossScale:
         return self.passed_through(PutBack, values)
 
     def around_outputs(self, g: Tensor, s: Tensor | None, others: Sequence[Any]) -> list[Any]:
-        """`g` and `s` as in `linearised.py`."""
+        """`g` and `s` as in `linearised.py`, or a whole chain's scores and R1."""
         return self.passed_through(TakeOut, [g, s, *others])
 
     def passed_through(self, function: Any, values: Sequence[Any]) -> list[Any]:
@@ -54,16 +55,23 @@ class TakeOut(Boundary):
         # A pass that records a graph opens new ways in.
         scale.is_sealed &= not torch.is_grad_enabled()
         u, c, *others = grads
-        if u is None or not scale.is_sealed or any(grad is not None for grad in others):
+        if (
+            (u is None and c is None)
+            or not scale.is_sealed
+            or any(grad is not None for grad in others)
+        ):
             return None, *grads
         if not checks.in_plain_memory(grads):
             return None, *grads
-        u = widened(u)
-        size = torch.linalg.vector_norm(u) * (len(u) / max(1, u.numel())) ** 0.5
-        if c is not None:
-            size = size.hypot(torch.linalg.vector_norm(c))
-        scale.size = size = size.clamp_min(1e-30)
-        return None, u / size, None if c is None else c / size, *others
+        # A sample's gradients count as one number each, whatever their size.
+        ends = [None if grad is None else widened(grad) for grad in (u, c)]
+        sizes = [
+            torch.linalg.vector_norm(grad) * (len(grad) / max(1, grad.numel())) ** 0.5
+            for grad in ends
+            if grad is not None
+        ]
+        scale.size = size = functools.reduce(torch.hypot, sizes).clamp_min(1e-30)
+        return None, *(None if grad is None else grad / size for grad in ends), *others
 
 
 class PutBack(Boundary):
@@ -72,5 +80,5 @@ class PutBack(Boundary):
         given = [widened(grad) for grad in grads if grad is not None]
         if ctx.scale.size is None or not given:
             return None, *grads
-        scaled = iter(torch._foreach_mul(given, ctx.scale.size))
+        scaled = iter(_torch.multiply_each(given, ctx.scale.size))
         return None, *(None if grad is None else next(scaled) for grad in grads)

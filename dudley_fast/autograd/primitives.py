@@ -15,10 +15,11 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .. import reference
 from ..backends import Backend
-from ..layout import CHANNELS_LAST, channels_last
+from ..backends.interface import Filters
+from ..layout import CHANNELS_LAST
 from ..plan.geometry import Geometry, Size
-from ..specs import Epilogue, Filters, Layer, PartialGrads
-from .engine import Grads, backward_pass, fuses_backward, wanted_grads, without_autocast
+from ..specs import Epilogue, Layer
+from .engine import Grads, backward_pass, wanted_grads, without_autocast
 from .saved import restored, save
 
 
@@ -39,14 +40,13 @@ class Site(NamedTuple):
         return self.backend.prepare([Layer(self.geometry, None, weight)], weight.dtype)[0]
 
 
-def conv(x: Tensor, weight: Tensor, site: Site, filters: Filters | None = None) -> Tensor:
-    """`filters`, where given, is `weight` already prepared."""
-    y: Tensor = Conv.apply(x, weight, site, filters)
+def conv(x: Tensor, weight: Tensor, site: Site) -> Tensor:
+    y: Tensor = Conv.apply(x, weight, site)
     return y
 
 
-def input_grad(dy: Tensor, weight: Tensor, site: Site, filters: Filters | None = None) -> Tensor:
-    dx: Tensor = InputGrad.apply(dy, weight, site, filters)
+def input_grad(dy: Tensor, weight: Tensor, site: Site) -> Tensor:
+    dx: Tensor = InputGrad.apply(dy, weight, site)
     return dx
 
 
@@ -55,20 +55,13 @@ def weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
     return d_weight
 
 
-def stock_weight(weight: Tensor, filters: Filters | None) -> Tensor:
-    """`weight`'s history with its true values, which the CPU kernels leave unscaled."""
-    if filters is None or filters.scale is None:
-        return weight
-    return weight - weight.detach() + filters.weight * filters.scale.view(-1, 1, 1, 1)
+def stock_conv(x: Tensor, weight: Tensor, site: Site) -> Tensor:
+    return F.conv2d(x, weight, None, *site.options)
 
 
-def stock_conv(x: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
-    return F.conv2d(x, stock_weight(weight, filters), None, *site.options)
-
-
-def stock_input_grad(dy: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
+def stock_input_grad(dy: Tensor, weight: Tensor, site: Site) -> Tensor:
     shape = len(dy), site.geometry.in_channels, *site.input_size
-    dx: Tensor = conv2d_input(shape, stock_weight(weight, filters), dy, *site.options)
+    dx: Tensor = conv2d_input(shape, weight, dy, *site.options)
     return dx
 
 
@@ -78,8 +71,8 @@ def stock_weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
 
 
 class Convs(NamedTuple):
-    conv: Callable[[Tensor, Tensor, Site, Filters | None], Tensor]
-    input_grad: Callable[[Tensor, Tensor, Site, Filters | None], Tensor]
+    conv: Callable[[Tensor, Tensor, Site], Tensor]
+    input_grad: Callable[[Tensor, Tensor, Site], Tensor]
     weight_grad: Callable[[Tensor, Tensor, Site], Tensor]
 
 
@@ -100,42 +93,38 @@ def summed_weight_grad(x: Tensor, dy: Tensor, backend: Backend, geometry: Geomet
 class Conv(Function):
     @staticmethod
     @without_autocast
-    def forward(ctx: Any, x: Tensor, weight: Tensor, site: Site, filters: Filters | None) -> Tensor:
-        filters = filters or site.prepared(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, site: Site) -> Tensor:
         ctx.site = site
-        save(ctx, x, weight, *filters)
-        return site.backend.conv(x, filters, site.geometry, Epilogue()).values
+        save(ctx, x, weight)
+        return site.backend.conv(x, site.prepared(weight), site.geometry, Epilogue()).values
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, dy: Tensor) -> Grads:
-        x, weight, *filters = restored(ctx)
+        x, weight = restored(ctx)
         want_x, want_weight = wanted_grads(ctx, (x, weight))
         convs = FUSED if ctx.plain_grads else STOCK
-        dx = convs.input_grad(dy, weight, ctx.site, Filters(*filters)) if want_x else None
-        return dx, convs.weight_grad(x, dy, ctx.site) if want_weight else None, None, None
+        dx = convs.input_grad(dy, weight, ctx.site) if want_x else None
+        return dx, convs.weight_grad(x, dy, ctx.site) if want_weight else None, None
 
 
 class InputGrad(Function):
     @staticmethod
     @without_autocast
-    def forward(
-        ctx: Any, dy: Tensor, weight: Tensor, site: Site, filters: Filters | None
-    ) -> Tensor:
-        filters = filters or site.prepared(weight)
+    def forward(ctx: Any, dy: Tensor, weight: Tensor, site: Site) -> Tensor:
         ctx.site = site
-        save(ctx, dy, weight, *filters)
-        epilogue = Epilogue(planar=site.planar_input)
+        save(ctx, dy, weight)
+        filters, epilogue = site.prepared(weight), Epilogue(planar=site.planar_input)
         return site.backend.input_grad(dy, filters, site.geometry, site.input_size, epilogue).values
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, u: Tensor) -> Grads:
-        dy, weight, *filters = restored(ctx)
+        dy, weight = restored(ctx)
         want_dy, want_weight = wanted_grads(ctx, (dy, weight))
         convs = FUSED if ctx.plain_grads else STOCK
-        d_dy = convs.conv(u, weight, ctx.site, Filters(*filters)) if want_dy else None
-        return d_dy, convs.weight_grad(u, dy, ctx.site) if want_weight else None, None, None
+        d_dy = convs.conv(u, weight, ctx.site) if want_dy else None
+        return d_dy, convs.weight_grad(u, dy, ctx.site) if want_weight else None, None
 
 
 class WeightGrad(Function):
@@ -152,8 +141,8 @@ class WeightGrad(Function):
         x, dy = restored(ctx)
         want_x, want_dy = wanted_grads(ctx, (x, dy))
         convs = FUSED if ctx.plain_grads else STOCK
-        dx = convs.input_grad(dy, weight, ctx.site, None) if want_x else None
-        return dx, convs.conv(x, weight, ctx.site, None) if want_dy else None, None
+        dx = convs.input_grad(dy, weight, ctx.site) if want_x else None
+        return dx, convs.conv(x, weight, ctx.site) if want_dy else None, None
 
 
 class Gate(Function):
@@ -196,9 +185,9 @@ def parameter_grads(d_weight: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tens
 
 
 class PreparedWeight(Function):
-    """Ties `filters.weight`, which the back end made earlier, to the parameters behind it.
+    """Ties the `values` that a back end made earlier to the parameters behind them.
 
-    `check` raises if they have changed since then.
+    `check` raises if those have changed since then.
     """
 
     @staticmethod
@@ -206,23 +195,27 @@ class PreparedWeight(Function):
         ctx: Any,
         v: Tensor,
         g: Tensor | None,
-        filters: Filters,
-        site: Site,
-        check: Callable[[], None] | None,
+        values: Callable[[], Tensor],
+        check: Callable[[], None],
     ) -> Tensor:
-        ctx.site, ctx.check = site, check
+        ctx.check = check
         save(ctx, v, g)
-        return filters.weight.detach()
+        return values().detach()
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, d_weight: Tensor) -> Grads:
-        if ctx.check:
-            ctx.check()
-        v, g = restored(ctx)
-        if not fuses_backward(ctx):
-            return *parameter_grads(d_weight, v, g), None, None, None
-        partials = PartialGrads(channels_last(d_weight)[None])
-        layer = Layer(ctx.site.geometry, None, v, g)
-        (grads,) = ctx.site.backend.project([layer], [partials])
-        return grads.v, grads.g, None, None, None
+        ctx.check()
+        return *parameter_grads(d_weight, *restored(ctx)), None, None
+
+
+class WithHistory(Function):
+    """`values`, with the derivatives of `history`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, history: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return None, grad

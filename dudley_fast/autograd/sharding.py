@@ -4,36 +4,27 @@ FSDP and DeepSpeed's ZeRO-3 expect one backward pass. They release a layer's par
 one that takes the input gradient, and may not gather them for the one through it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from .saved import is_alias, restored_stages
-from .schedule import Stage, flat_parameters
+from ..binding import Saved
 
 
-def lasting_stages(ctx: Any) -> tuple[list[Stage], Sequence[Tensor]]:
-    """`restored_stages`, for a pass under `create_graph`."""
-    stages, others = restored_stages(ctx)
+def lasting(ctx: Any, saved: Saved) -> Saved:
+    """What `Stack` saved, for a pass under `create_graph`. Its parameters become copies too."""
     if not (dist.is_available() and dist.is_initialized()):
-        return stages, others
-    for parameter in flat_parameters([stage.layer for stage in stages]):
+        return saved
+    start, end = (len(saved.first(count).tensors) for count in (1, 2))
+    parameters = ctx.parameters.with_plain(saved.tensors[start:end])
+    for parameter in parameters:
         if hasattr(parameter, "ds_id"):  # ZeRO-3's mark
             gather_for_gradient(parameter)
-    ctx.parameters.take_copies()
-    return [with_copies(ctx, k, stage) for k, stage in enumerate(stages)], others
-
-
-def with_copies(ctx: Any, k: int, stage: Stage) -> Stage:
-    layer, filters = stage.layer, stage.filters
-    v, g, bias = ctx.parameters.of_layer(k)
-    if g is None:
-        v = layer.v.clone()
-    if is_alias(filters.weight, layer.v):
-        filters = filters._replace(weight=filters.weight.clone())
-    return stage._replace(layer=layer._replace(v=v, g=g, bias=bias), filters=filters)
+    addresses = {parameter.data_ptr() for parameter in parameters}
+    ctx.parameters.take_copies(ctx.passes.have_their_forms)
+    copies = (t.clone() if t.data_ptr() in addresses else t for t in saved.tensors[:end])
+    return saved._replace(tensors=(*copies, *saved.tensors[end:]))
 
 
 def gather_for_gradient(parameter: Any) -> None:

@@ -1,180 +1,122 @@
-"""A run of fused layers as one Function. A single layer is a run of one."""
+"""A plan as one Function. A single layer is a plan of one step."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import checks, reference
-from ..backends import Backend, backend_for
-from ..layout import image_size, looks_planar
-from ..specs import Epilogue, Layer
-from . import primitives
-from .engine import Grads, backward_pass, differentiate_again, wanted_grads, without_autocast
-from .primitives import Gate, PreparedWeight, Site
-from .saved import Parameters, restored_stages, save_stages
-from .schedule import (
-    Plan,
-    Stage,
-    deltas_downward,
-    flat_parameters,
-    forward_pass,
-    projected,
-    through,
-    wanted_work,
-)
-from .sharding import lasting_stages
+from .. import _torch
+from ..binding import Binding, Saved
+from ..layout import as_images
+from .engine import Grads, will_use, without_autocast
+from .input_gradient import recorded_input_gradient
+from .passes import Passes, Tensors, layers_of, wanted_steps
+from .recorded import recorded_backward, stock_backward
+from .saved import Parameters, bound_backward, keep, recalled
+from .sharding import lasting
 
 
-def plan_for(
-    x: Tensor,
-    layers: Sequence[Layer],
-    planar_output: bool,
-    escapes: bool = True,
-    from_outside: bool = True,
-) -> Plan:
-    checks.chain(x.shape[1], image_size(x), tuple(layer.geometry for layer in layers))
-    shapes = tuple((layer.geometry, layer.slope) for layer in layers)
-    return Plan(backend_for(x), shapes, looks_planar(x), planar_output, escapes, from_outside)
+class SharedWeights:
+    """For runs of the same steps on the same parameters, which nothing changes in between."""
+
+    def __init__(self) -> None:
+        self.prepared: dict[object, Saved] = {}
 
 
-def stack(
-    x: Tensor,
-    layers: Sequence[Layer],
-    planar_output: bool,
-    escapes: bool = True,
-    from_outside: bool = True,
-) -> Tensor:
-    plan = plan_for(x, layers, planar_output, escapes, from_outside)
-    y: Tensor = Stack.apply(plan, torch.is_grad_enabled(), x, *flat_parameters(layers))
-    return y
+class Forward:
+    """The pass of `Stack.forward`, on x, the parameters, and any filters that are `given`.
+
+    It saves the filters with their biases, the plain weights, the masks, and x with the inputs.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        source_learns: bool | None,
+        shares: bool = False,
+        given: Saved | None = None,
+    ) -> None:
+        self.passes, self.shares, self.given = passes, shares, given and given.layouts
+        # Shared filters serve inputs that are yet to come.
+        self.source_learns = source_learns if source_learns is None else source_learns or shares
+
+    def __call__(self, x: Tensor, *tensors: Tensor) -> tuple[Any, list[Any]]:
+        passes, plan, records = self.passes, self.passes.plan, self.source_learns is not None
+        layers, trees = layers_of(plan, tensors), list[Any]()
+        if self.given:
+            ((filters, _),) = Saved(self.given, tensors[plan.operand_count :]).trees()
+        else:
+            filters = passes.filters(layers, self.source_learns)
+            trees += [(filters, ())] if records or self.shares else []
+        outputs, masks, inputs = passes.forward(layers, filters, as_images(x), records, records)
+        if records:
+            trees += [tensors[at] for at in plan.plain_weight_places], masks, (x, inputs[1:])
+        return outputs, trees
+
+
+def backward(
+    passes: Passes,
+    want_x: bool,
+    wanted: Sequence[int],
+    dys: Tensors,
+    norms: Sequence[Tensor],
+    prepared: Any,
+    plain_weights: Sequence[Tensor],
+    masks: Tensors,
+    operands: Any,
+) -> tuple[Any, list[Any]]:
+    (filters, _), (x, later_inputs) = prepared, operands
+    inputs, partials, dx = [as_images(x), *later_inputs], {}, None
+    for k, delta in passes.deltas(filters, masks, dys, 0 if want_x else min(wanted)):
+        if k in wanted:
+            partials[k] = passes.weight_grad(k, inputs[k], delta, with_bias=True)
+        if k == 0 and want_x:
+            dx = passes.source_grad(filters, delta)
+    return (dx, *passes.parameter_grads(wanted, partials, norms, plain_weights)), []
 
 
 class Stack(Function):
     @staticmethod
     @without_autocast
     def forward(
-        ctx: Any, plan: Plan, recording: bool, x: Tensor, *parameters: Tensor | None
-    ) -> Tensor:
-        keep_masks = recording and any(ctx.needs_input_grad)
-        keep_inputs = recording and any(ctx.needs_input_grad[3:])
-        y, stages = forward_pass(plan, plan.layers(parameters), x, keep_masks, keep_inputs)
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        if keep_masks:
-            save_stages(ctx, stages, x)
-        return y
+        ctx: Any, call: tuple[Binding, SharedWeights | None, Any], *operands: Tensor
+    ) -> Any:
+        """`call` is a `Forward`'s binding, and any shared filters with their key."""
+        binding, weights, key = call
+        if weights is not None and (given := weights.prepared.get(key)):
+            outputs, saved = binding.run(*operands, *given.tensors)
+            saved = given.joined(saved)
+        else:
+            outputs, saved = binding.run(*operands)
+            if weights is not None:
+                weights.prepared[key] = saved.first(1)
+        if binding.work.source_learns is not None:
+            ctx.passes = binding.work.passes
+            ctx.parameters = Parameters(ctx.passes.plan, operands[1:])
+            keep(ctx, saved)
+        return outputs
 
     @staticmethod
-    @backward_pass
-    def backward(ctx: Any, dy: Tensor | None) -> Grads:
-        if dy is None:
-            return (None,) * len(ctx.needs_input_grad)
-        plan: Plan = ctx.plan
-        stages, (x,) = lasting_stages(ctx) if torch.is_grad_enabled() else restored_stages(ctx)
-        if not ctx.plain_grads:
-
-            def stock(x: Tensor, *parameters: Tensor | None) -> list[Tensor]:
-                return [reference.stack(x, plan.layers(parameters))]
-
-            return None, None, *differentiate_stages(ctx, stock, x, stages, [dy])
-        want_x, wanted = wanted_work(ctx, x, stages)
-        if torch.is_grad_enabled():
-            grads = recorded_backward(plan, stages, x, dy, want_x, wanted, ctx.parameters)
-        else:
-            ctx.parameters.require(norms=wanted)
-            grads = fused_backward(plan, stages, dy, want_x, wanted)
-        return None, None, *grads
-
-
-def differentiate_stages(
-    ctx: Any,
-    function: Callable[..., Sequence[Tensor]],
-    source: Tensor,
-    stages: Sequence[Stage],
-    grads: Sequence[Tensor | None],
-) -> Grads:
-    """`differentiate_again`, for a `function` of a source and the stages' flat parameters."""
-    ctx.parameters.require(range(len(stages)), range(len(stages)))
-    inputs = source, *flat_parameters([stage.layer for stage in stages])
-    return differentiate_again(function, inputs, wanted_grads(ctx, inputs), grads)
+    @without_autocast
+    def backward(ctx: Any, *dys: Tensor | None) -> Grads:
+        passes, edges = ctx.passes, ctx.next_functions
+        want_x, wanted = will_use(edges[0]), wanted_steps(passes.plan, edges[1:])
+        if not (want_x or wanted) or not [dy for dy in dys if dy is not None]:
+            return (None,) * (1 + len(edges))
+        saved = recalled(ctx)
+        if not torch.is_grad_enabled():
+            options, norms = (passes, want_x, wanted), ctx.parameters.norms(wanted)
+            if outcome := bound_backward(ctx, backward, options, dys, saved, norms):
+                return None, *outcome[0]
+            return None, *stock_backward(ctx, saved, dys)
+        saved = lasting(ctx, saved)
+        if wanted:
+            return None, *recorded_backward(ctx, saved, dys, want_x, wanted)
+        if (dx := recorded_input_gradient(ctx, saved.first(3), dys)) is None:
+            return None, *stock_backward(ctx, saved, dys)
+        return None, dx, *[None] * (len(edges) - 1)
 
 
-def fused_backward(
-    plan: Plan, stages: Sequence[Stage], dy: Tensor, want_x: bool, wanted: Sequence[int]
-) -> Grads:
-    backend, partials, dx = plan.backend, {}, None
-    lowest = 0 if want_x else min(wanted, default=len(stages))
-    downward = reversed(range(lowest, len(stages)))
-    for k, delta in zip(downward, deltas_downward(backend, stages, dy), strict=False):
-        layer, _, _, _, kept = stages[k]
-        if k in wanted and kept is not None:
-            partials[k] = backend.weight_grad(kept, delta, layer.geometry, layer.bias is not None)
-        if k == 0 and want_x:
-            dx = through(backend, stages[0], delta, Epilogue(planar=plan.planar_input))
-    return dx, *projected(backend, [stage.layer for stage in stages], partials)
-
-
-def gated(backend: Backend, stage: Stage, values: Tensor, *biases: Tensor) -> Tensor:
-    if stage.mask is None:
-        return values
-    result: Tensor = Gate.apply(values, stage.mask.detach(), stage.layer.slope, backend, *biases)
-    return result
-
-
-def sites_and_weights(
-    plan: Plan, stages: Sequence[Stage], originals: Parameters | None = None
-) -> tuple[list[Site], list[Tensor]]:
-    """What the differentiable primitives need of each stage. `originals` are still unchecked."""
-    sites = [
-        Site(plan.backend, stage.layer.geometry, stage.input_size, plan.planar_input and k == 0)
-        for k, stage in enumerate(stages)
-    ]
-    weights = [
-        PreparedWeight.apply(
-            layer.v, layer.g, filters, sites[k], originals and partial(originals.require, [k])
-        )
-        for k, (layer, filters, *_) in enumerate(stages)
-    ]
-    return sites, weights
-
-
-def recorded_backward(
-    plan: Plan,
-    stages: Sequence[Stage],
-    x: Tensor,
-    dy: Tensor,
-    want_x: bool,
-    wanted: Sequence[int],
-    parameters: Parameters,
-) -> Grads:
-    """The backward pass under `create_graph`, made of differentiable primitives."""
-    backend = plan.backend
-    parameters.require(norms=wanted, biases=range(max(wanted, default=0)))
-    sites, weights = sites_and_weights(plan, stages, parameters)
-
-    # Weight gradients need the layers' inputs with their history. A penalty on dx needs none.
-    inputs = [x]
-    for k, stage in enumerate(stages[: max(wanted, default=0)]):
-        z = primitives.conv(inputs[k], weights[k], sites[k], stage.filters)
-        if stage.layer.bias is not None:
-            z = z + stage.layer.bias.to(z.dtype).view(-1, 1, 1)
-        inputs.append(gated(backend, stage, z))
-
-    grads: list[Tensor | None] = [None] * (3 * len(stages))
-    top_mask = max((k for k, stage in enumerate(stages) if stage.mask is not None), default=-1)
-    biases = [s.layer.bias for s in stages[: top_mask + 1] if s.layer.bias is not None]
-    lowest = 0 if want_x else min(wanted, default=len(stages))
-    for k in reversed(range(lowest, len(stages))):
-        _, _, v, g, bias = stages[k].layer
-        dy = gated(backend, stages[k], dy, *(biases if k == top_mask else ()))
-        if k in wanted:
-            d_weight = primitives.weight_grad(inputs[k], dy, sites[k])
-            d_bias = None if bias is None else dy.sum((0, 2, 3), dtype=bias.dtype)
-            grads[3 * k : 3 * k + 3] = *primitives.parameter_grads(d_weight, v, g), d_bias
-        if k > lowest or want_x:
-            dy = primitives.input_grad(dy, weights[k], sites[k], stages[k].filters)
-    return dy if want_x else None, *grads
+apply_stack = _torch.direct_apply(Stack)

@@ -10,106 +10,111 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import reference
-from ..backends import Backend, backend_for
+from .. import _torch, reference
+from ..backends import Backend
+from ..binding import Binding
 from ..layout import looks_planar
-from ..specs import Epilogue, Filters, Upsampler
-from .engine import (
-    Grads,
-    backward_pass,
-    differentiate_again,
-    fuses_backward,
-    wanted_grads,
-    without_autocast,
-)
-from .saved import restored, save
-from .schedule import projected
+from ..plan.steps import UpsamplingStep
+from ..specs import Epilogue, Layer, Normalisation, Upsampler
+from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
+from .saved import bound_backward, keep, opened, recalled
+
+STATISTICS = 3  # a BatchNorm's running mean, running variance and count
 
 
-def upsample(x: Tensor, blocks: Sequence[Upsampler], planar_output: bool) -> Tensor:
-    """Every block but the last has a `norm`."""
-    weights = [block.layer.v for block in blocks]
-    affines = [t for block in blocks if block.norm for t in (block.norm.weight, block.norm.bias)]
-    options = backend_for(x), blocks, planar_output, torch.is_grad_enabled()
-    y: Tensor = Upsampling.apply(*options, x, *weights, *affines)
-    return y
+class Trunk:
+    """The forward pass, on x, the weights, each BatchNorm's weight and bias, and its statistics.
 
+    Every step but the last has a BatchNorm.
+    """
 
-def with_parameters(blocks: Sequence[Upsampler], parameters: Sequence[Tensor]) -> list[Upsampler]:
-    affines = iter(parameters[len(blocks) :])
-    return [
-        Upsampler(
-            layer._replace(v=weight),
-            size,
-            norm and norm._replace(weight=next(affines), bias=next(affines)),
-        )
-        for (layer, size, norm), weight in zip(blocks, parameters, strict=False)
-    ]
+    def __init__(
+        self, steps: Sequence[UpsamplingStep], backend: Backend, planar: bool, records: bool
+    ) -> None:
+        self.steps, self.backend, self.planar, self.records = steps, backend, planar, records
+        self.learning = 3 * len(steps) - 1  # operands that can have a gradient
 
+    def blocks(self, x: Tensor, *operands: Any) -> list[Upsampler]:
+        count, size, blocks = len(self.steps), (x.shape[2], x.shape[3]), []
+        affines, statistics = operands[count : self.learning - 1], operands[self.learning - 1 :]
+        for k, (geometry, output_padding, slope, momentum, eps) in enumerate(self.steps):
+            size, norm = geometry.transposed_size(size, output_padding), None
+            if k < count - 1:
+                own = statistics[STATISTICS * k : STATISTICS * (k + 1)] or (None,) * STATISTICS
+                norm = Normalisation._make((*affines[2 * k : 2 * k + 2], *own, momentum, eps))
+            blocks.append(Upsampler(Layer(geometry, slope, operands[k]), size, norm))
+        return blocks
 
-class Upsampling(Function):
-    @staticmethod
-    @without_autocast
-    def forward(
-        ctx: Any,
-        backend: Backend,
-        blocks: Sequence[Upsampler],
-        planar_output: bool,
-        recording: bool,
-        x: Tensor,
-        *parameters: Tensor,
-    ) -> Tensor:
-        kept: list[Tensor | None] = []
-        y = x
-        all_filters = backend.prepare([block.layer for block in blocks], x.dtype)
+    def __call__(self, *operands: Tensor) -> tuple[Any, list[Any]]:
+        backend, blocks, y, stages = self.backend, self.blocks(*operands), operands[0], []
+        all_filters = backend.prepare([block.layer for block in blocks], y.dtype)
         for (layer, size, norm), filters in zip(blocks, all_filters, strict=True):
             source, mask, statistics = y, None, None
-            epilogue = Epilogue(moments=True) if norm else Epilogue(planar=planar_output)
+            epilogue = Epilogue(moments=True) if norm else Epilogue(planar=self.planar)
             z = backend.input_grad(source, filters, layer.geometry, size, epilogue)
             y = z.values
             if norm:
-                activation = Epilogue(slope=layer.slope, keep_mask=recording)
-                (y, mask, _), statistics = backend.batch_norm(z, norm, activation)
-            if recording:
-                kept += [source, z.values if norm else None, mask, statistics, *filters]
-        ctx.backend, ctx.blocks = backend, blocks
-        save(ctx, x, *parameters, *kept)
-        return y
+                activation = Epilogue(slope=layer.slope, keep_mask=self.records)
+                (y, mask, *_), statistics = backend.batch_norm(z, norm, activation)
+            if self.records:
+                stages.append((source, filters, z.values if norm else None, mask, statistics))
+        return y, [(operands[: self.learning], stages)] if self.records else []
 
-    @staticmethod
-    @backward_pass
-    def backward(ctx: Any, dy: Tensor) -> Grads:
-        backend: Backend = ctx.backend
-        count, each, saved = len(ctx.blocks), 4 + len(Filters._fields), restored(ctx)
-        inputs, rest = saved[: -each * count], saved[-each * count :]
-        wanted = wanted_grads(ctx, inputs)
-        if not fuses_backward(ctx):
-
-            def plain(x: Tensor, *parameters: Tensor) -> list[Tensor]:
-                return [reference.upsample(x, with_parameters(ctx.blocks, parameters))]
-
-            return None, None, None, None, *differentiate_again(plain, inputs, wanted, [dy])
-
-        blocks = with_parameters(ctx.blocks, inputs[1:])
-        kept = [rest[each * k : each * (k + 1)] for k in range(count)]
-        partials, dx = {}, None
+    def backward(
+        self, wanted: Sequence[bool], grads: Sequence[Tensor], _: Any, saved: Any
+    ) -> tuple[Any, list[Any]]:
+        backend, (operands, stages) = self.backend, saved
+        blocks, partials, dx = self.blocks(*operands), {}, None
         d_affines: list[Tensor] = []
-        dz = backend.arrange(dy)
-        for k in reversed(range(count)):
-            source, geometry, filters = kept[k][0], blocks[k].layer.geometry, Filters(*kept[k][4:])
+        dz = backend.arrange(grads[0])
+        for k in reversed(range(len(blocks))):
+            (source, filters, *_), geometry = stages[k], blocks[k].layer.geometry
             if wanted[1 + k]:
                 partials[k] = backend.weight_grad(dz, source, geometry, with_bias=False)
             if k > 0 and (norm := blocks[k - 1].norm):
-                z, mask, statistics = kept[k - 1][1:4]
-                gating = Epilogue(
-                    slope=blocks[k - 1].layer.slope, mask=mask, moments=True, partner=z
-                )
+                slope, (z, mask, statistics) = blocks[k - 1].layer.slope, stages[k - 1][2:]
+                gating = Epilogue(slope=slope, mask=mask, moments=True, partner=z)
                 gated = backend.conv(dz, filters, geometry, gating)
                 dz, *d_affine = backend.batch_norm_backward(gated, z, statistics, norm.weight)
                 d_affines[:0] = d_affine
             elif wanted[0]:
                 dx = backend.conv(
-                    dz, filters, geometry, Epilogue(planar=looks_planar(inputs[0]))
+                    dz, filters, geometry, Epilogue(planar=looks_planar(source))
                 ).values
-        d_weights = projected(backend, [block.layer for block in blocks], partials)[::3]
-        return None, None, None, None, dx, *d_weights, *d_affines
+        layers = [blocks[k].layer for k in partials]
+        projected = backend.project(layers, list(partials.values())) if layers else []
+        d_weights = {k: grads.v for k, grads in zip(partials, projected, strict=True)}
+        return (dx, *map(d_weights.get, range(len(blocks))), *d_affines), []
+
+
+class Upsampling(Function):
+    @staticmethod
+    @without_autocast
+    def forward(ctx: Any, binding: Binding, statistics: Sequence[Tensor], *operands: Tensor) -> Any:
+        y, saved = binding.run(*operands, *statistics)
+        ctx.trunk = binding.work
+        keep(ctx, saved)
+        ctx.set_materialize_grads(True)
+        return y
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, *grads: Tensor) -> Grads:
+        trunk, saved, wanted = ctx.trunk, recalled(ctx), tuple(map(will_use, ctx.next_functions))
+        if not torch.is_grad_enabled() and (
+            outcome := bound_backward(ctx, Trunk.backward, (trunk, wanted), grads, saved)
+        ):
+            return None, None, *outcome[0]
+
+        def plain(*operands: Tensor) -> list[Tensor]:
+            return [reference.upsample(operands[0], trunk.blocks(*operands))]
+
+        ((operands, _),) = opened(saved)
+        return (
+            None,
+            None,
+            *differentiate_again(plain, operands, wanted, checked_grads(ctx, grads)[0]),
+        )
+
+
+apply_upsampling = _torch.direct_apply(Upsampling)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..plan.geometry import Geometry
 from .aten.backend import AtenBackend
 from .cpu.backend import CpuBackend, load_cpu_extension, wins
@@ -94,7 +95,7 @@ def why_not_cpu(dtype: torch.dtype) -> str | None:
 
 def cpu_backend(forced: bool) -> Backend:
     extension = load_cpu_extension()
-    widest = next(iter(extension.builds()))
+    widest = next(iter(extension.builds))
     if forced:
         return CpuBackend(extension, widest, lambda geometry: True)
     competitive = widest != "portable" and extension.has_threads
@@ -139,7 +140,7 @@ def chosen_name() -> str:
 
 def backend_for(x: Tensor) -> Backend:
     name = chosen_name()
-    if name == "auto" and x.is_cpu and (torch._C._len_torch_dispatch_stack() or is_stand_in(x)):
+    if name == "auto" and x.is_cpu and (_torch.dispatch_mode_count() or is_stand_in(x)):
         name = "aten"  # tracers and counters cannot see into a kernel that takes addresses
     return load_backend(name, x.device, x.dtype)
 
@@ -156,4 +157,4 @@ def backend_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) -
     backend = load_backend(name, device, dtype)
     if isinstance(backend, CpuBackend) and backend.serves(geometry):
         return "native"
-    return "the faster of Triton and cuDNN" if backend.runs_kernels else "aten"
+    return "the faster of Triton and cuDNN" if backend.waits_on_launches else "aten"

@@ -1,35 +1,52 @@
-"""What a back end provides. Images are 4-D, none is empty, and no call records autograd."""
+"""What a back end provides. Images are 4-D, none is empty, and no call records autograd.
+
+These methods run inside passes, which are recorded and replayed (see `binding`). So what they do
+may depend on their tensors' forms, but on no value or address.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..plan.geometry import Geometry, Size
-from ..specs import Epilogue, Filters, Layer, LayerGrads, Normalisation, PartialGrads, Result
+from ..specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
+
+Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that only its maker reads
 
 
 class Backend(Protocol):
-    # True for the GPU back ends, which also fuse the generator's head.
-    runs_kernels: bool
+    waits_on_launches: bool  # so that one pass over two batches beats two passes
 
-    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+    def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         """Whether it has a `critic_head` and a `critic_head_backward` for these."""
+
+    def fuses_generator_head(self, fake: Tensor) -> bool:
+        """Whether it has a `generator_head` and a `generator_head_backward` for these."""
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         """Normalise, cast and repack the layers' weights."""
 
+    def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
+        """`filters` of a normalised `layer`, in a form that no change to its `v` reaches."""
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
+        """`filters`, with whatever several forward convs on inputs of `shape` can share."""
+
+    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
+        """A copy of the bias that came with `filters`."""
+
+    def weight_of(self, filters: Filters) -> Tensor:
+        """The weight's values, for PyTorch's own ops."""
+
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
     ) -> list[LayerGrads]:
-        """Sum the partials, and take them back through `prepare` to the parameters."""
+        """Sum what `weight_grad` gave, and take it back through `prepare` to the parameters."""
 
     def arrange(self, x: Tensor) -> Tensor:
         """`x` in a dense layout that the convs read without converting it again."""
-
-    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
-        """`filters`, with whatever several forward convs on the shape of `x` can share."""
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         """The forward conv."""

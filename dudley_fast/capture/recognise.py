@@ -170,7 +170,9 @@ def weight_of(module: Any, dimensions: int) -> tuple[Tensor, Tensor | None] | No
     elif not is_bare(module, allowed_pre_hooks=int(pair is not None)):
         return None
     if pair is not None:
-        checks.weight_norm(*pair, dimensions)  # torch's own kernel would write out of bounds
+        checks.weight_norm(
+            pair[0].shape, pair[1].shape, dimensions
+        )  # torch's own kernel would write out of bounds
     for hook in module._forward_pre_hooks.values():
         hook(module, ())  # keeps `module.weight` current for whoever reads it
     return pair or (module.weight, None)

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from ..autograd.engine import autocast_dtype
 from ..autograd.linearised import linearised_call, selected
-from ..autograd.schedule import flat_parameters
-from ..autograd.upsampling import upsample
-from ..dispatch import checked_input, run_layers
+from ..dispatch import run_layers, upsample
 from ..layout import looks_planar
 from ..specs import Layer
 from .recognise import INPUT_DIMENSIONS, leaves, original_class
@@ -42,7 +40,9 @@ def run_chain(sequence: Any, run: Run, x: Tensor) -> Tensor:
 
     report_chain(sequence, run, x)
     if wants_closed_form() and x.requires_grad and gives_scores(run, x):
-        scores: Tensor = linearised_call(network, [x, *flat_parameters(run.layers)], 0)[0]
+        scores: Tensor = linearised_call(
+            network, [x, *(t for layer in run.layers for t in layer[2:])], 0
+        )[0]
         return selected(scores) if run.layers[-1].slope == 0 else scores
     return execute(run, x)
 
@@ -57,7 +57,6 @@ def run_sequence(sequence: Any, x: Any) -> Any:
         elif blocks := longest_trunk(blocks_of(modules), x):
             layers = [block.layer for block in blocks]
             report(sequence, modules, layers, x)
-            x = checked_input(x, layers)
             x, modules = upsample(x, blocks, looks_planar(x)), modules[3 * len(blocks) - 2 :]
         else:
             x = modules.pop(0)(x)

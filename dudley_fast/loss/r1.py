@@ -9,13 +9,14 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from .. import checks, reference
+from .._torch import is_exporting
 from ..autograd.engine import autocast_dtype
-from ..autograd.r1 import closed_form_r1
 from ..backends import backend_for
 from ..capture.request import input_gradient_to_follow
 from ..capture.runs import Run, whole_critic
 from ..capture.sequential import execute, reshaped
-from ..dispatch import checked_input, is_exporting, is_traced, suits_kernels
+from ..dispatch import is_traced, plan_and_parameters, scores_and_r1_of_plan
+from ..plan.plans import Output
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
@@ -141,13 +142,10 @@ def joins(run: Run, real: Tensor, fake: Tensor) -> bool:
     return (
         run.multiply_adds <= JOIN_UP_TO_MULTIPLY_ADDS
         and real.shape[1:] == fake.shape[1:]
-        and backend_for(real).runs_kernels
+        and backend_for(real).waits_on_launches
     )
 
 
 def closed_form(run: Run, x: Tensor, penalised: int) -> tuple[Tensor, Tensor]:
-    if not suits_kernels(x, run.layers):
-        scores, r1 = reference.scores_and_r1(lambda x: execute(run, x), x)
-        return scores, r1[:penalised]
-    x = checked_input(reshaped(x, run.input_images), run.layers)
-    return closed_form_r1(x, run.layers, penalised)
+    plan, parameters = plan_and_parameters(run.layers, Output(len(run.layers) - 1, 4, True))
+    return scores_and_r1_of_plan(plan, reshaped(x, run.input_images), parameters, penalised)

@@ -66,6 +66,15 @@ class Geometry(NamedTuple):
             (size[1] + 2 * self.pad_w - reach_w) // self.stride_w + 1,
         )
 
+    def transposed_size(self, size: Size, output_padding: Size) -> Size:
+        """What the transposed conv makes of `size`."""
+        axes = size, self.stride, self.padding, self.dilation, self.kernel, output_padding
+        height, width = (
+            (side - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + extra
+            for side, stride, pad, dilation, kernel, extra in zip(*axes, strict=True)
+        )
+        return height, width
+
     def covers(self, size: Size) -> bool:
         """Whether one filter spans the whole input, which makes the conv a matrix product."""
         return (

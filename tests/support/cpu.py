@@ -17,7 +17,7 @@ BUILDS = "AVX-512", "AVX2", "portable"
 
 def backend_of(build):
     extension = load_cpu_extension()
-    if build not in extension.builds():
+    if build not in extension.builds:
         pytest.skip(f"this CPU lacks {build}")
     return CpuBackend(extension, build, lambda geometry: True)
 
@@ -52,7 +52,7 @@ def passes(backend, layer, x, dy, shared=False):
     shape, size = layer.geometry, tuple(x.shape[2:])
     (filters,) = backend.prepare([layer], torch.float32)
     if shared:
-        filters = backend.shared_filters(filters, shape, x)
+        filters = backend.shared_filters(filters, shape, x.shape)
     y = backend.conv(x, filters, shape, Epilogue(bias=layer.bias)).values
     dx = backend.input_grad(dy, filters, shape, size, Epilogue(planar=x.is_contiguous())).values
     return [y, dx, *backend.project([layer], [backend.weight_grad(x, dy, shape, True)])[0]]

@@ -177,7 +177,10 @@ bool check(const Kernels& kernels, Conv c) {
                        2);
   const Objective objective{Bound(dice() % 4), false, 0.5, 1, 1};
   const Values real{d_g.data(), filters}, fake{d_bias.data(), filters};
-  const auto [terms, memo] = critic_head(objective, real, fake, {}, 1);
+  float five[5];
+  double memo[4];
+  const Terms terms{five, five + 1, five + 2, five + 3, five + 4};
+  critic_head(objective, real, fake, {}, nullptr, 1, terms, memo);
   critic_head_backward(objective, real, fake, memo, terms, real, fake, {});
   return right;
 }

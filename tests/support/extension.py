@@ -11,6 +11,7 @@ import pybind11
 
 import dudley_fast as df
 from dudley_fast.backends import choice
+from dudley_fast.binding import forget_bindings
 
 CSRC = Path(__file__).parents[2] / "csrc" / "cuda"
 
@@ -40,9 +41,18 @@ class Recorder:
         self.module, self.launches = module, [] if launches is None else launches
 
     def __getattr__(self, name):
-        if name in ("prepare_filters", "project_grads"):
+        def launch(*args):
             self.launches.append(name)
-        return getattr(self.module, name)
+            getattr(self.module, name)(*args)
+
+        return (
+            launch if name in ("prepare_filters", "project_grads") else getattr(self.module, name)
+        )
+
+
+def forget_backends():
+    choice.load_backend.cache_clear()
+    forget_bindings()
 
 
 @contextmanager
@@ -52,9 +62,9 @@ def serving_as_native(module):
         "why_not": lambda *_: None,
         "why_not_cpu": lambda dtype: "the emulation takes its place",
     }
-    choice.load_backend.cache_clear()
+    forget_backends()
     try:
         with mock.patch.multiple(choice, **stand_ins), df.use_backend("native"):
             yield
     finally:
-        choice.load_backend.cache_clear()
+        forget_backends()

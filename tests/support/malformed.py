@@ -197,7 +197,7 @@ def changing_what_functions_save(change, dice):
 
     def unpack(tensor):
         node = torch._C._current_autograd_node()
-        ours = hasattr(node, "forms")
+        ours = hasattr(node, "layouts")
         return change(tensor, dice) if ours and dice.random() < 0.3 else tensor
 
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from dudley_fast.backends import choice
 from dudley_fast.backends.aten.backend import AtenBackend
+from dudley_fast.binding import forget_bindings
 
 from .pretend_cuda import Cuda, index_of
 
@@ -144,6 +145,7 @@ def forget_devices():
 
     for cached in (choice.load_backend, choice.why_not_triton, choice.why_not_native, gpu_tuner):
         cached.cache_clear()
+    forget_bindings()
 
 
 @contextlib.contextmanager

@@ -20,8 +20,10 @@ addresses = {
 
 def rebuilt(value):
     if isinstance(value, tuple):
-        return getattr(_C, value[0])(*map(rebuilt, value[1:]))
-    return getattr(_C.Type, value) if isinstance(value, str) else addresses.get(value, value)
+        return tuple(map(rebuilt, value))
+    if isinstance(value, dict):
+        return addresses[value["address"]]
+    return getattr(_C.Type, value) if isinstance(value, str) else value
 
 
 getattr(_C, kernel)([rebuilt(job) for job in jobs], 0, 0)

@@ -8,8 +8,9 @@ from torch import Tensor
 from ... import reference
 from ...layout import channels_last, laid_out
 from ...plan.geometry import Geometry, Size
-from ...specs import Epilogue, Filters, Layer, LayerGrads, Normalisation, PartialGrads, Result
-from . import convs as torch_convs
+from ...specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
+from ..interface import Filters
+from . import convs
 
 
 def by_sample(factors: Tensor) -> Tensor:
@@ -27,16 +28,21 @@ def gate_into(out: Tensor, values: Tensor, mask: Tensor, slope: float) -> Tensor
 
 def finish(values: Tensor, epilogue: Epilogue) -> Result:
     """Activate or gate a fresh conv result, in place."""
-    mask = None
+    if epilogue.addend is not None:
+        values.add_(epilogue.addend)
     if epilogue.slope is not None and epilogue.mask is not None:
         gate_into(values, values, epilogue.mask, epilogue.slope)
     elif epilogue.slope is not None:
         reference.activated(values, epilogue.slope, in_place=True)
-        if epilogue.keep_mask:
-            # An activation is its own mask, for free, unless the caller may overwrite it.
-            mask = reference.passes(values, epilogue.slope) if epilogue.escapes else values
     # Detached, because autograd forbids writing to a view that a Function made.
-    return Result(laid_out(values, epilogue.planar).detach(), mask)
+    out = laid_out(values, epilogue.planar).detach()
+    # An activation is its own mask, for free.
+    mask = out if epilogue.keep_mask and epilogue.slope is not None else None
+    return Result(out, mask, planar_copy=planar_copy(out) if epilogue.planar_copy else None)
+
+
+def planar_copy(values: Tensor) -> Tensor:
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def filter_norms(v: Tensor) -> Tensor:
@@ -76,13 +82,16 @@ def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
 
 
 class AtenBackend:
-    runs_kernels = False
+    waits_on_launches = False
 
-    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+    def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        return False
+
+    def fuses_generator_head(self, fake: Tensor) -> bool:
         return False
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
-        return [Filters(prepared_weight(layer, dtype)) for layer in layers]
+        return [prepared_weight(layer, dtype) for layer in layers]
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
@@ -92,22 +101,32 @@ class AtenBackend:
     def arrange(self, x: Tensor) -> Tensor:
         return channels_last(x)
 
-    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+    def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
         return filters
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
+        return filters
+
+    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
+        return bias.clone()
+
+    def weight_of(self, filters: Filters) -> Tensor:
+        weight: Tensor = filters
+        return weight
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
         bias, scale = epilogue.bias, epilogue.sample_scale
         if bias is None or scale is None:
             bias = None if bias is None else bias.to(x.dtype)
-            return finish(torch_convs.conv(x, filters.weight, bias, geometry), epilogue)
-        values = torch_convs.conv(x, filters.weight, None, geometry)
+            return finish(convs.conv(x, filters, bias, geometry), epilogue)
+        values = convs.conv(x, filters, None, geometry)
         values += (by_sample(scale) * bias.view(1, -1, 1, 1)).to(x.dtype)
         return finish(values, epilogue)
 
     def input_grad(
         self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
-        values = torch_convs.input_grad(dy, filters.weight, geometry, size, epilogue.mask)
+        values = convs.input_grad(dy, filters, geometry, size, epilogue.mask)
         return finish(values, epilogue)
 
     def weight_grad(
@@ -118,7 +137,7 @@ class AtenBackend:
         with_bias: bool,
         sample_scale: Tensor | None = None,
     ) -> PartialGrads:
-        weight = torch_convs.weight_grad(x, dy, geometry)[None]
+        weight = convs.weight_grad(x, dy, geometry)[None]
         return PartialGrads(weight, bias_grad(dy, sample_scale) if with_bias else None)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:

@@ -15,7 +15,7 @@ def as_rows(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).reshape(len(x), -1)
 
 
-def as_images(rows: Tensor, size: Size) -> Tensor:
+def from_rows(rows: Tensor, size: Size) -> Tensor:
     return rows.view(len(rows), *size, -1).permute(0, 3, 1, 2)
 
 
@@ -26,7 +26,7 @@ def is_matrix_product(geometry: Geometry, size: Size, like: Tensor) -> bool:
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if is_matrix_product(geometry, image_size(x), x):
-        return as_images(F.linear(as_rows(x), as_rows(weight), bias), (1, 1))
+        return from_rows(F.linear(as_rows(x), as_rows(weight), bias), (1, 1))
     padding = geometry.padding
     if x.is_cpu and geometry.may_miss_input(image_size(x)):
         # oneDNN's channels-last conv can crash on outputs that see nothing but its own padding.
@@ -82,7 +82,7 @@ def input_grad(
 ) -> Tensor:
     """`x`, any tensor of the input's shape, spares allocating one."""
     if is_matrix_product(geometry, size, dy):
-        return as_images(as_rows(dy) @ as_rows(weight), size)
+        return from_rows(as_rows(dy) @ as_rows(weight), size)
     if dy.is_cpu and suits_phases(geometry, size):
         return input_grad_by_phases(dy, weight, geometry, size)
     if x is None or x.dtype != dy.dtype:
@@ -103,8 +103,11 @@ def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
 
 def weight_grad(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
     if is_matrix_product(geometry, image_size(x), x):
-        return as_images(as_rows(dy).T @ as_rows(x), geometry.kernel)
+        return from_rows(as_rows(dy).T @ as_rows(x), geometry.kernel)
     if x.is_cpu and geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x):
         return weight_grad_as_conv(x, dy, geometry)
     weight = blank_images(x, geometry.weight_shape, planar=False)
-    return conv_backward(channels_last(x), weight, dy, geometry, which=1)
+    x, (_, channels, height, width) = channels_last(x), x.shape
+    # torch's grouped float64 kernel misreads a lone sample unless even its unused stride is right.
+    x = x.as_strided(x.shape, (height * width * channels, 1, width * channels, channels))
+    return conv_backward(x, weight, dy, geometry, which=1)

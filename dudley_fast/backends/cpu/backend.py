@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor, get_num_threads
 
+from ...binding import launch
 from ...layout import blank_images, channels_last, image_size, is_channels_last, laid_out
 from ...plan.geometry import Geometry, Size
-from ...specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
+from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten import backend as aten
-from ..gpu.native import address
 from .head import CpuHead
 
 # As in csrc/cpu/thin.h: a layer with so few channels on one side, and so few taps on them.
@@ -54,6 +54,18 @@ def floats(tensor: Tensor | None) -> Tensor | None:
     return tensor.float().contiguous()
 
 
+class Filters(NamedTuple):
+    """As in csrc/cpu/kernels.h. A layer that these kernels do not serve has aten's."""
+
+    v: Tensor  # planar
+    scale: Tensor | None = None
+    panels: Tensor | None = None  # their transform, for inputs of one size
+
+
+class Partials(PartialGrads):
+    """From these kernels: planar, and free to be overwritten."""
+
+
 class Problem(NamedTuple):
     """A conv on one shape, with the `Needs` of csrc/cpu/kernels.h."""
 
@@ -72,7 +84,7 @@ class Problem(NamedTuple):
 
 class CpuBackend(CpuHead, aten.AtenBackend):
     def __init__(self, extension: Any, build: str, serves: Callable[[Geometry], bool]) -> None:
-        self.extension, self.kernels, self.serves = extension, extension.builds()[build], serves
+        self.extension, self.kernels, self.serves = extension, extension.builds[build], serves
         self.problem = lru_cache(1024)(self.described)
 
     def described(self, geometry: Geometry, batch: int, size: Size) -> Problem:
@@ -91,71 +103,66 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             panel_floats,
         )
 
-    def target(self, fresh: Tensor | None) -> int:
-        """The address of a tensor that a kernel is to fill."""
-        if fresh is None:
-            return 0
-        start, size = fresh.data_ptr(), fresh.nbytes
-        if size >= HUGE_PAGES_FROM_BYTES:
-            self.extension.prefer_huge_pages(start, size)
-        return start
+    def to_fill(self, fresh: Tensor) -> Tensor:
+        if fresh.nbytes >= HUGE_PAGES_FROM_BYTES:
+            launch(self.extension.prefer_huge_pages, fresh, fresh.nbytes)
+        return fresh
 
-    def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
+    def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Any]:
         return [
             self.unpacked(layer)
             if self.serves(layer.geometry)
-            else Filters(aten.prepared_weight(layer, dtype))
+            else aten.prepared_weight(layer, dtype)
             for layer in layers
         ]
 
-    def weight_norm(self, geometry: Geometry, v: Tensor | None, g: Tensor | None) -> Any:
-        sizes = geometry.out_channels, geometry.filter_length
-        return self.extension.WeightNorm(address(v), address(g), *sizes)
-
     def unpacked(self, layer: Layer) -> Filters:
         """The kernels scale and repack `v` themselves, so it is not copied."""
-        v, g, shape = floats(layer.v.detach()), floats(layer.g), layer.geometry.weight_shape
-        v = v if v.shape == shape else v.view(shape)
+        v, g, shape = floats(layer.v.detach()), floats(layer.g), layer.geometry
+        v = v.view(shape.weight_shape)
         if g is None:
             return Filters(v)
-        scale = g.new_empty(g.numel())
-        norm = self.weight_norm(layer.geometry, v, g)
-        self.kernels.filter_scales(norm, address(scale), get_num_threads())
-        return Filters(v, scale=scale)
+        scale, norm = g.new_empty(g.numel()), (v, g, shape.out_channels, shape.filter_length)
+        launch(self.kernels.filter_scales, norm, scale, get_num_threads())
+        return Filters(v, scale)
 
-    def filters(self, filters: Filters) -> Any:
-        scale, panels = address(filters.scale), address(filters.panels)
-        return self.extension.Filters(filters.weight.data_ptr(), scale, panels)
+    def lasting_filters(self, filters: Any, layer: Layer) -> Any:
+        if isinstance(filters, Filters) and floats(layer.v) is layer.v:
+            return filters._replace(v=filters.v.clone())
+        return filters
 
-    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
-        problem = self.problem(geometry, x.shape[0], image_size(x))
-        if not (self.serves(geometry) and problem.panel_floats):
+    def shared_filters(self, filters: Any, geometry: Geometry, shape: Sequence[int]) -> Any:
+        problem = self.problem(geometry, shape[0], (shape[2], shape[3]))
+        if not (isinstance(filters, Filters) and problem.panel_floats):
             return filters
-        panels = x.new_empty(problem.panel_floats)
-        self.kernels.transform_filters(
-            problem.conv, self.filters(filters), address(panels), get_num_threads()
-        )
+        panels = filters.v.new_empty(problem.panel_floats)
+        launch(self.kernels.transform_filters, problem.conv, filters, panels, get_num_threads())
         return filters._replace(panels=panels)
+
+    def weight_of(self, filters: Any) -> Tensor:
+        if not isinstance(filters, Filters):
+            return super().weight_of(filters)
+        return filters.v if filters.scale is None else filters.v * filters.scale.view(-1, 1, 1, 1)
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
     ) -> list[LayerGrads]:
         return [
             self.projected(layer, partial)
-            if partial.disposable
+            if isinstance(partial, Partials)
             else aten.layer_grads(layer, partial)
             for layer, partial in zip(layers, partials, strict=True)
         ]
 
-    def projected(self, layer: Layer, partials: PartialGrads) -> LayerGrads:
-        (geometry, _, v, g, _), (weight, bias, _) = layer, partials
+    def projected(self, layer: Layer, partials: Partials) -> LayerGrads:
+        (geometry, _, v, g, _), (weight, bias) = layer, partials
         splits, operands = weight.shape[0], (None, None) if g is None else (floats(v), floats(g))
         # Not a view, so that autograd may add to it in place.
         d_v = weight.view(v.shape).detach() if splits == 1 else weight.new_empty(v.shape)
         d_g = None if g is None else weight.new_empty(g.shape)
         if g is not None or splits > 1:
-            norm, outputs = self.weight_norm(geometry, *operands), map(address, (d_v, d_g))
-            self.kernels.project(norm, address(weight), splits, *outputs, get_num_threads())
+            norm = *operands, geometry.out_channels, geometry.filter_length
+            launch(self.kernels.project, norm, weight, splits, d_v, d_g, get_num_threads())
         if bias is not None:
             bias = bias[0].detach() if splits == 1 else bias.sum(0)
         return LayerGrads(d_v, d_g, bias)
@@ -167,33 +174,33 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         self, kernel: Any, operands: Sequence[Any], epilogue: Epilogue, out: Tensor
     ) -> Result:
         """Runs a kernel that fills `out` through an epilogue."""
-        bias, scale = floats(epilogue.bias), floats(epilogue.sample_scale)
-        given = kept = None
-        mask = signs = 0
+        mask = signs = kept = addend = None
         activates = epilogue.slope is not None
         if activates and epilogue.mask is not None:
             given = channels_last(epilogue.mask)
-            mask, signs = (address(given), 0) if given.dtype is torch.bool else (0, address(given))
+            mask, signs = (given, None) if given.dtype is torch.bool else (None, given)
+            addend = None if epilogue.addend is None else channels_last(epilogue.addend)
         elif activates and epilogue.keep_mask:
-            kept = torch.empty_like(out, dtype=torch.bool)
-        settings = address(bias), address(scale), activates, epilogue.slope or 0.0
-        native = self.extension.Epilogue(*settings, mask, signs, self.target(kept))
-        kernel(*operands, native, self.target(out), get_num_threads())
+            kept = self.to_fill(torch.empty_like(out, dtype=torch.bool))
+        bias = floats(epilogue.bias), floats(epilogue.sample_scale)
+        native = *bias, activates, epilogue.slope or 0.0, mask, signs, kept, addend
+        launch(kernel, *operands, native, self.to_fill(out), get_num_threads())
+        if epilogue.addend is not None and not activates:
+            out.add_(epilogue.addend)
+        copy = aten.planar_copy(out) if epilogue.planar_copy else None
         # Only an `out` that is to be planar can have been made otherwise.
-        return Result(laid_out(out, planar=True) if epilogue.planar else out, kept)
+        return Result(laid_out(out, planar=True) if epilogue.planar else out, kept, None, copy)
 
-    def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
+    def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
         problem = self.problem(geometry, x.shape[0], image_size(x))
         conv, x = problem.reading(x)
         y = blank_images(x, problem.output_shape, planar=False)
-        return self.finish(
-            self.kernels.forward, (conv, address(x), self.filters(filters)), epilogue, y
-        )
+        return self.finish(self.kernels.forward, (conv, x, filters), epilogue, y)
 
     def input_grad(
-        self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
+        self, dy: Tensor, filters: Any, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
@@ -202,9 +209,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         planar = epilogue.planar and epilogue.slope is None and problem.planar_conv is not None
         dy, conv = channels_last(dy), problem.planar_conv if planar else problem.conv
         dx = blank_images(dy, (dy.shape[0], geometry.in_channels, *size), planar)
-        return self.finish(
-            self.kernels.input_grad, (conv, address(dy), self.filters(filters)), epilogue, dx
-        )
+        return self.finish(self.kernels.input_grad, (conv, dy, filters), epilogue, dx)
 
     def weight_grad(
         self,
@@ -220,20 +225,20 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         (conv, x), dy, scale = problem.reading(x), channels_last(dy), floats(sample_scale)
         weight = x.new_empty((problem.splits, *geometry.weight_shape))
         bias = x.new_empty((problem.splits, geometry.out_channels)) if with_bias else None
-        partials = self.extension.Partials(self.target(weight), address(bias), address(scale))
-        self.kernels.weight_grad(conv, address(x), address(dy), partials, get_num_threads())
-        return PartialGrads(weight, bias, disposable=True)
+        partials = self.to_fill(weight), bias, scale
+        launch(self.kernels.weight_grad, conv, x, dy, partials, get_num_threads())
+        return Partials(weight, bias)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         dy, out = channels_last(dy), blank_images(dy, dy.shape, planar=False)
         epilogue = Epilogue(slope=slope, mask=mask)
-        return self.finish(self.kernels.gate, (address(dy), dy.numel()), epilogue, out).values
+        return self.finish(self.kernels.gate, (dy, dy.numel()), epilogue, out).values
 
     def squared_norms(self, g: Tensor) -> Tensor:
         g, samples = g if g.is_contiguous() else channels_last(g), g.shape[0]
         out = g.new_empty(samples)
         sizes = samples, g.numel() // samples
-        self.kernels.squared_norms(address(g), *sizes, address(out), get_num_threads())
+        launch(self.kernels.squared_norms, g, *sizes, out, get_num_threads())
         return out
 
     def tangent_seed(self, x: Tensor, g: Tensor, c: Tensor, e: Tensor) -> Tensor:
@@ -242,7 +247,5 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         planar = not is_channels_last(x)
         operands = laid_out(x, planar), laid_out(g, planar), floats(c), floats(e)
         u, sizes = blank_images(x, x.shape, planar), (x.shape[0], x.numel() // x.shape[0])
-        self.kernels.tangent_seed(
-            *map(address, operands), *sizes, self.target(u), get_num_threads()
-        )
+        launch(self.kernels.tangent_seed, *operands, *sizes, self.to_fill(u), get_num_threads())
         return u

@@ -6,18 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...binding import launch
 from ...checks import BOUNDS
 from ...specs import CriticTerms, Objective
-from ..gpu.native import address
 
 # Past this many scores, PyTorch's vector ops are faster than one scalar loop.
 MOST_SCORES = 2048
 
 
+def values(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    return (None, 0) if tensor is None else (tensor.contiguous(), tensor.numel())
+
+
 class CpuHead:
     extension: Any
 
-    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+    def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         tensors = (real, fake) if r1 is None else (real, fake, r1)
         readable = all(each.dtype == torch.float32 for each in tensors)
         return readable and real.numel() + fake.numel() <= MOST_SCORES
@@ -27,9 +31,6 @@ class CpuHead:
         kind = BOUNDS.index(bound)
         return self.extension.Objective(kind, norm == "l2", gamma, dv_weight, r1_weight)
 
-    def values(self, dense: Tensor | None) -> Any:
-        return self.extension.Values(address(dense), 0 if dense is None else dense.numel())
-
     def critic_head(
         self,
         real: Tensor,
@@ -38,13 +39,14 @@ class CpuHead:
         multiplier: Tensor | float,
         objective: Objective,
     ) -> tuple[CriticTerms, Tensor]:
-        dense = real.contiguous(), fake.contiguous(), None if r1 is None else r1.contiguous()
-        terms, kept = self.extension.critic_head(
-            self.objective(objective), *map(self.values, dense), float(multiplier)
-        )
-        # Not views, which autograd would not let the caller write to.
-        rounded = map(Tensor.clone, real.new_tensor(terms).unbind())
-        return CriticTerms._make(rounded), real.new_tensor(kept, dtype=torch.float64)
+        terms = CriticTerms._make(real.new_empty(()) for _ in CriticTerms._fields)
+        kept = real.new_empty(4, dtype=torch.float64)
+        given: tuple[Tensor | None, Any] = None, multiplier
+        if isinstance(multiplier, Tensor):
+            given = multiplier.to(torch.float64), 0.0
+        operands = self.objective(objective), *map(values, (real, fake, r1))
+        launch(self.extension.critic_head, *operands, *given, terms, kept)
+        return terms, kept
 
     def critic_head_backward(
         self,
@@ -55,14 +57,8 @@ class CpuHead:
         grads: Sequence[Tensor | None],
         objective: Objective,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        dense = real.contiguous(), fake.contiguous()
         d_r1 = None if r1 is None else r1.new_empty(r1.shape)
         results = real.new_empty(real.shape), fake.new_empty(fake.shape), d_r1
-        self.extension.critic_head_backward(
-            self.objective(objective),
-            *map(self.values, dense),
-            kept.tolist(),
-            [0.0 if grad is None else float(grad) for grad in grads],
-            *map(self.values, results),
-        )
+        operands = self.objective(objective), values(real), values(fake), kept, tuple(grads)
+        launch(self.extension.critic_head_backward, *operands, *map(values, results))
         return results

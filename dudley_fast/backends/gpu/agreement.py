@@ -36,7 +36,7 @@ def typical(values: Tensor | None) -> float:
 def totals(outcome: Result | PartialGrads) -> list[Tensor]:
     """What all candidates must agree on, however they split their sums."""
     if isinstance(outcome, PartialGrads):
-        return [parts.sum(0, dtype=torch.float32) for parts in outcome[:2] if parts is not None]
+        return [parts.sum(0, dtype=torch.float32) for parts in outcome if parts is not None]
     return [outcome.values] + ([] if outcome.moments is None else [outcome.moments.sum(1)])
 
 

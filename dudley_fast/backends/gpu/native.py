@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...specs import Filters, Layer, LayerGrads, PartialGrads
+from ...binding import Computed, launch
+from ...specs import Layer, LayerGrads, PartialGrads
+from .devices import current_stream, replay_on_device_of
+from .kernels.filters import Filters
 
 
 def load_extension() -> Any:
     return import_module("dudley_fast._C")
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 class NativeWeightNorm:
@@ -29,26 +28,23 @@ class NativeWeightNorm:
             torch.float16: extension.Type.float16,
         }
 
-    def describe(self, layer: Layer) -> Any:
+    def described(self, layer: Layer) -> tuple[Any, ...]:
+        """The `Layer` of csrc/cuda/jobs.h."""
         shape, _, v, g, _ = layer
-        return self.extension.Layer(
-            *(address(v), address(g), self.types[v.dtype], shape.out_channels, shape.group_outputs),
-            *(shape.group_inputs, shape.filter_length, v.is_contiguous()),
-        )
+        sizes = shape.out_channels, shape.group_outputs, shape.group_inputs, shape.filter_length
+        return v, g, self.types[v.dtype], *sizes, v.is_contiguous()
 
     @staticmethod
     def launch(kernel: Any, jobs: Sequence[Any], like: Tensor) -> None:
+        device = like.get_device()
         with torch.cuda.device_of(like):
-            stream = torch.cuda.current_stream().cuda_stream if like.is_cuda else 0
-            kernel(jobs, like.get_device(), stream)
+            launch(kernel, jobs, device, Computed(current_stream, (device,)))
+        replay_on_device_of(like)
 
     def fill_filters(self, layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
         jobs = [
-            self.extension.PrepareJob(
-                *(self.describe(layer), address(each.weight), self.types[each.weight.dtype]),
-                *map(address, (each.transposed, layer.bias, each.bias)),
-            )
-            for layer, each in zip(layers, filters, strict=True)
+            (self.described(layer), weight, self.types[weight.dtype], transposed, layer.bias, copy)
+            for layer, (weight, transposed, copy) in zip(layers, filters, strict=True)
         ]
         self.launch(self.extension.prepare_filters, jobs, layers[0].v)
 
@@ -56,10 +52,10 @@ class NativeWeightNorm:
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads], grads: Sequence[LayerGrads]
     ) -> None:
         jobs = [
-            self.extension.ProjectJob(
-                *(self.describe(layer), address(weight), self.types[weight.dtype], len(weight)),
-                *(address(bias), 0 if bias is None else len(bias), *map(address, blanks)),
+            (
+                *(self.described(layer), weight, self.types[weight.dtype], len(weight)),
+                *(bias, 0 if bias is None else len(bias), *blanks),
             )
-            for layer, (weight, bias, _), blanks in zip(layers, partials, grads, strict=True)
+            for layer, (weight, bias), blanks in zip(layers, partials, grads, strict=True)
         ]
         self.launch(self.extension.project_grads, jobs, layers[0].v)

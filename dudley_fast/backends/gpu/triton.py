@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ...layout import blank_images, is_channels_last
 from ...plan.geometry import Geometry, Size
-from ...specs import Epilogue, Filters, Layer, LayerGrads, PartialGrads, Result
-from ..aten.convs import as_images
+from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
+from ..aten.convs import as_rows, from_rows
 from .kernels import batch_norm as normalisation
 from .kernels import head, penalty
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
 from .kernels.conv_weight_grad import conv_weight_grad, weight_grad_product
 from .kernels.epilogue import apply_epilogue
+from .kernels.filters import Filters
 from .kernels.launch import arithmetic, blank, readable
 from .kernels.tiles import Product, Tile, conv_tile, weight_grad_tile
 
@@ -51,7 +52,7 @@ def dense(layer: Layer) -> Layer:
 
 
 class TritonBackend:
-    runs_kernels = True
+    waits_on_launches = True
 
     batch_norm = staticmethod(normalisation.batch_norm)
     batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
@@ -65,7 +66,10 @@ class TritonBackend:
     def __init__(self, weight_norm: WeightNormKernels) -> None:
         self.weight_norm = weight_norm
 
-    def fuses_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+    def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
+        return True
+
+    def fuses_generator_head(self, fake: Tensor) -> bool:
         return True
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
@@ -100,8 +104,18 @@ class TritonBackend:
     def arrange(self, x: Tensor) -> Tensor:
         return readable(x)
 
-    def shared_filters(self, filters: Filters, geometry: Geometry, x: Tensor) -> Filters:
+    def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
         return filters
+
+    def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
+        return filters
+
+    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
+        assert filters.bias is not None
+        return filters.bias
+
+    def weight_of(self, filters: Filters) -> Tensor:
+        return filters.weight
 
     def conv(
         self,
@@ -124,15 +138,17 @@ class TritonBackend:
         tile: Tile | None = None,
     ) -> Result:
         as_run, run_size, product = input_grad_work(dy, geometry, size, epilogue)
+        if as_run is not geometry and epilogue.addend is not None:
+            epilogue = epilogue._replace(addend=as_rows(epilogue.addend)[:, :, None, None])
         result = conv_input_grad(
             dy, filters, as_run, run_size, epilogue, tile or conv_tile(product)
         )
         if as_run is geometry:
             return result
-        values, _, moments = result
+        values, moments = result.values, result.moments
         if moments is not None:
             moments = moments.view(2, -1, geometry.in_channels)
-        return Result(as_images(values.flatten(1), size).detach(), None, moments)
+        return Result(from_rows(values.flatten(1), size).detach(), None, moments)
 
     def weight_grad(
         self,

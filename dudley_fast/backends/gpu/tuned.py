@@ -10,17 +10,19 @@ import torch
 import triton
 from torch import Tensor
 
+from ... import _torch
 from ...caches import cache_folder
 from ...layout import channels_last, is_channels_last, laid_out
 from ...plan.geometry import Geometry, Size
-from ...specs import Epilogue, Filters, PartialGrads, Result
-from ..aten import convs as torch_convs
+from ...specs import Epilogue, PartialGrads, Result
+from ..aten import convs
 from . import kernels
 from .agreement import TOLERANCES, Outcome, Terms, agrees
 from .kernels.compiling import Compiler
 from .kernels.conv_forward import forward_product
 from .kernels.conv_weight_grad import bias_grad, weight_grad_product
 from .kernels.epilogue import apply_epilogue
+from .kernels.filters import Filters
 from .kernels.launch import is_hopper
 from .kernels.tiles import ALL_TILES, Product, Tile, conv_candidates, weight_grad_candidates
 from .triton import TritonBackend, WeightNormKernels, input_grad_work
@@ -37,7 +39,7 @@ def gpu_seconds(work: Callable[[], object]) -> float:
     rounds = []
     for _ in range(TIMED_ROUNDS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU never waits for the host
+        _torch.keep_gpu_busy(HEAD_START_CYCLES)  # so that the GPU never waits for the host
         start.record()
         for _ in range(TIMED_CALLS):
             work()
@@ -76,7 +78,8 @@ def sum_splits(outcome: Result | PartialGrads) -> object:
 
 def finished(values: Tensor, epilogue: Epilogue, groups: int) -> Result:
     """cuDNN's result with the epilogue in one more launch, if it has anything to do."""
-    if epilogue.bias is None and epilogue.slope is None and not epilogue.moments:
+    steps = epilogue.bias, epilogue.addend, epilogue.slope
+    if all(step is None for step in steps) and not (epilogue.moments or epilogue.planar_copy):
         return Result(laid_out(values, epilogue.planar).detach())
     return apply_epilogue(values, epilogue, groups)
 
@@ -129,7 +132,7 @@ class TunedBackend(TritonBackend):
         tile: Tile | None = None,
     ) -> Result:
         def on_cudnn() -> Result:
-            values = torch_convs.conv(x, filters.weight, None, geometry)
+            values = convs.conv(x, filters.weight, None, geometry)
             return finished(values, epilogue, geometry.groups)
 
         on_tile = partial(super().conv, x, filters, geometry, epilogue)
@@ -148,7 +151,7 @@ class TunedBackend(TritonBackend):
         tile: Tile | None = None,
     ) -> Result:
         def on_cudnn() -> Result:
-            values = torch_convs.input_grad(dy, filters.weight, geometry, size)
+            values = convs.input_grad(dy, filters.weight, geometry, size)
             return finished(values, epilogue, geometry.groups)
 
         on_tile = partial(super().input_grad, dy, filters, geometry, size, epilogue)
@@ -167,7 +170,7 @@ class TunedBackend(TritonBackend):
         tile: Tile | None = None,
     ) -> PartialGrads:
         def on_cudnn() -> PartialGrads:
-            weight = channels_last(torch_convs.weight_grad(x, dy, geometry))
+            weight = channels_last(convs.weight_grad(x, dy, geometry))
             return PartialGrads(weight[None], bias_grad(dy, sample_scale) if with_bias else None)
 
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale)

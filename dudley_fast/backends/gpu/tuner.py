@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ...binding import do_not_replay
+
 BASELINE = "cudnn"
 
 
@@ -79,6 +81,7 @@ class Tuner:
         if torch.are_deterministic_algorithms_enabled():
             return BASELINE
         if key not in self.winners:
+            do_not_replay()
             # Even a stored winner waits, because its first launch may compile.
             if self.is_capturing() or (winner := self.decide(key, contest())) is None:
                 return BASELINE

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ... import reference
-from ...autograd.upsampling import upsample
-from ...dispatch import checked_input
+from ...dispatch import upsample
 from ...specs import Normalisation
 from ..upsampling import Block, longest_trunk
 from .effects import Effects
@@ -96,7 +95,7 @@ def run_trunk(x: Tensor, spelled: Sequence[Any], planar: bool) -> Tensor:
         for weight, options, norm, slope in spelled
     ]
     if len(trunk := longest_trunk(blocks, x)) == len(blocks):
-        return upsample(checked_input(x, [each.layer for each in trunk]), trunk, planar)
+        return upsample(x, trunk, planar)
     for weight, options, norm, slope in blocks:
         x = F.conv_transpose2d(x, weight, None, *options)
         if norm is not None:

@@ -136,7 +136,7 @@ def batch_norm_backward_kernel(
 
 def plan_launch(summed: Result) -> tuple[int, Tensor, tuple[int, int, int]]:
     """The number of programs, the moments, and the kernels' `COUNTS`."""
-    values, _, moments = summed
+    values, moments = summed.values, summed.moments
     assert moments is not None
     if moments.shape[1] > MAX_PARTS:
         moments = moments.sum(1, keepdim=True)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ....layout import image_size
 from ....plan.geometry import Geometry
-from ....specs import Epilogue, Filters, Result
+from ....specs import Epilogue, Result
 from .epilogue import allocate, finish_tile, locate_tile, result_of, style_of
+from .filters import Filters
 from .indexing import SIZES, load_patches, widen
 from .launch import arithmetic, launch, readable, tile_options
 from .products import accumulate, end_product, start_product

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ....layout import channels_last, image_size
 from ....plan.geometry import Geometry, Size
-from ....specs import Epilogue, Filters, Result
+from ....specs import Epilogue, Result
 from .epilogue import allocate, finish_tile, locate_tile, result_of, style_of
+from .filters import Filters
 from .indexing import SIZES, split_index, taps_and_channels, widen, within
 from .launch import arithmetic, launch, tile_options
 from .products import accumulate, end_product, start_product

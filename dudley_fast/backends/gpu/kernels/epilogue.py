@@ -1,6 +1,6 @@
 """What follows a conv, applied to a tile while it is in registers:
 
-    y = where(mask, 1, slope) * (conv + sample_scale * bias)
+    y = where(mask, 1, slope) * (conv + sample_scale * bias + addend)
 
 The mask is one kept earlier, or the sign of the sum. A slope of 0 selects as torch's ReLU does,
 where a product could give NaN. Masks are uint8 and channels-last, with eight channels to a byte
@@ -31,11 +31,13 @@ class Operands(NamedTuple):
     out: Tensor
     bias: Tensor | None
     sample_scale: Tensor | None
+    addend: Tensor | None
     slope: float | None
     mask: Tensor | None
     new_mask: Tensor | None
     moments: Tensor | None
     partner: Tensor | None
+    planar_copy: Tensor | None
 
 
 class Style(NamedTuple):
@@ -43,6 +45,7 @@ class Style(NamedTuple):
 
     planar_in: bool
     planar_out: bool
+    planar_addend: bool
     tf32: bool
     wide: bool
     mask_per_byte: int
@@ -109,7 +112,7 @@ def finish_tile(
     """Finish and store `acc`: the group's channels from `first`, at a column of pixels."""
     WIDTH: tl.constexpr = CHANNELS // GROUPS
     ACROSS: tl.constexpr = GROUPS * ((WIDTH + acc.shape[1] - 1) // acc.shape[1])
-    strips = in_strips(acc, STRIP if E.partner is None else STRIP // 2)
+    strips = in_strips(acc, STRIP if E.partner is None and E.addend is None else STRIP // 2)
     for k in tl.static_range(len(strips)):
         start = first + k * strips[0].shape[1]
         finish_strip(
@@ -127,6 +130,20 @@ def in_strips(tile: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     else:
         strips = (tile,)
     return strips
+
+
+@triton.jit
+def pointers(
+    images: tl.tensor,
+    sample: tl.tensor,
+    pixel: tl.tensor,
+    channel: tl.tensor,
+    pixels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
+) -> tl.tensor:
+    start = element_offsets(sample, pixel, 0, pixels, CHANNELS, PLANAR)
+    return images + start + channel[None, :] * (pixels if PLANAR else 1)
 
 
 @triton.jit
@@ -155,6 +172,9 @@ def finish_strip(
         if E.sample_scale is not None:
             bias *= tl.load(E.sample_scale + sample, mask=live, other=0.0).to(tl.float32)
         acc += bias
+    if E.addend is not None:
+        addend = pointers(E.addend, sample, pixel, channel, pixels, CHANNELS, S.planar_addend)
+        acc += tl.load(addend, mask=inside, other=0.0).to(tl.float32)
     if E.slope is not None:
         if E.mask is not None:
             on = load_mask(E.mask, row_start, live, first, WIDTH, COLUMNS, S.mask_per_byte)
@@ -169,9 +189,11 @@ def finish_strip(
     if E.moments is not None:
         acc = tl.where(live, acc, 0.0)
     values = acc.to(E.out.dtype.element_ty)
-    start = element_offsets(sample, pixel, 0, pixels, CHANNELS, S.planar_out)
-    out = E.out + start + channel[None, :] * (pixels if S.planar_out else 1)
+    out = pointers(E.out, sample, pixel, channel, pixels, CHANNELS, S.planar_out)
     tl.store(out, values, mask=inside)
+    if E.planar_copy is not None:
+        copy = pointers(E.planar_copy, sample, pixel, channel, pixels, CHANNELS, True)
+        tl.store(copy, values, mask=inside)
 
     if E.moments is not None:
         stored = values.to(tl.float32)
@@ -227,6 +249,10 @@ def epilogue_kernel(
     finish_tile(acc, E, sample, pixel, live, pixels, group, first, CHANNELS, GROUPS, S)
 
 
+def in_either_format(images: Tensor) -> Tensor:
+    return images if images.is_contiguous() else channels_last(images)
+
+
 def allocate(
     source: Tensor,
     shape: tuple[int, int, int, int],
@@ -246,11 +272,13 @@ def allocate(
         blank_images(source, shape, epilogue.planar),
         None if epilogue.bias is None else epilogue.bias.contiguous(),
         epilogue.sample_scale,
+        None if epilogue.addend is None else in_either_format(epilogue.addend),
         epilogue.slope,
         epilogue.mask,
         new_mask,
         moments,
         epilogue.partner,
+        blank_images(source, shape, planar=True) if epilogue.planar_copy else None,
     )
 
 
@@ -259,6 +287,7 @@ def style_of(operands: Operands, source: Tensor, *others: Tensor, tf32: bool = F
     return Style(
         planar_in=not is_channels_last(source),
         planar_out=not is_channels_last(out),
+        planar_addend=not (operands.addend is None or is_channels_last(operands.addend)),
         tf32=tf32,
         wide=needs_wide_offsets(out, source, *others),
         mask_per_byte=0 if mask is None else out.numel() // mask.numel(),
@@ -267,12 +296,11 @@ def style_of(operands: Operands, source: Tensor, *others: Tensor, tf32: bool = F
 
 
 def result_of(operands: Operands) -> Result:
-    return Result(operands.out, operands.new_mask, operands.moments)
+    return Result(operands.out, operands.new_mask, operands.moments, operands.planar_copy)
 
 
 def apply_epilogue(source: Tensor, epilogue: Epilogue, groups: int = 1) -> Result:
-    if not source.is_contiguous():
-        source = channels_last(source)
+    source = in_either_format(source)
     batch, channels, height, width = source.shape
     columns = min(64, max(8, triton.next_power_of_2(channels // groups)))
     rows = 2048 // columns

@@ -1,17 +1,19 @@
 """What all launchers share: output buffers, index width and precision."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from ....binding import Computed, launching, recorder
 from ....layout import channels_last, is_channels_last
 from ....plan.geometry import Geometry
+from ..devices import replay_on_device_of
 from .tiles import Arithmetic, Tile
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -39,8 +41,18 @@ def launch(
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     if receiver := diverted.get():
         return receiver(kernel, args, options)
-    with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, **options)
+    record = recorder.get()
+    with torch.cuda.device_of(args[0]), launching(record) if record else nullcontext():
+        compiled = kernel[(programs,)](*args, **options)
+        if record and INTERPRETED:
+            record.note_launch(partial(kernel[(programs,)], **options), args, by_address=False)
+        elif record:
+            # The JIT's own last call, without the hooks of Triton's profiler.
+            driver = triton.runtime.driver.active
+            stream = Computed(driver.get_current_stream, (driver.get_current_device(),))
+            function = compiled.function, compiled.packed_metadata, None, None, None
+            record.note_launch(compiled.run, (programs, 1, 1, stream, *function, *args))
+            replay_on_device_of(args[0])
 
 
 @cache

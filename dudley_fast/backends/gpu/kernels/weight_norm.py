@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from ....specs import Filters, Layer, LayerGrads, PartialGrads
+from ....specs import Layer, LayerGrads, PartialGrads
+from .filters import Filters
 from .launch import launch
 from .products import round_to_tf32
 
@@ -157,7 +158,7 @@ def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
 def fill_grads(
     layers: Sequence[Layer], partials: Sequence[PartialGrads], grads: Sequence[LayerGrads]
 ) -> None:
-    for (shape, _, v, g, _), (weight, bias, _), blanks in zip(layers, partials, grads, strict=True):
+    for (shape, _, v, g, _), (weight, bias), blanks in zip(layers, partials, grads, strict=True):
         launch(
             weight_norm_backward_kernel,
             shape.out_channels,

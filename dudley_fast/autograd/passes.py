@@ -1,0 +1,223 @@
+"""The passes over a plan's steps, outside autograd. A delta is a pre-activation's gradient.
+
+    forward           a_l = m_l (W_l a_(l-1) + b_l), and the masks m
+    deltas            delta_l = m_l (W_(l+1)^T delta_(l+1) + the gradient of a_l as an output)
+    tangent           u_l = m_l (W_l u_(l-1) + c b_l), the derivative of the deltas' pass
+    weight gradients  wgrad(a_(l-1), delta_l) for a loss, wgrad(u_(l-1), delta_l) for a penalty
+
+Every Function is made of these, and so is every way to take R1.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import checks, reference
+from ..backends import Backend
+from ..backends.interface import Filters
+from ..layout import as_images, channels_last, from_images, image_size, looks_planar
+from ..plan.geometry import Size
+from ..plan.plans import Output, Plan
+from ..specs import Epilogue, Layer, PartialGrads
+from .engine import will_use
+from .saved import changed_parameter
+
+Tensors = Sequence[Tensor | None]  # one for each step, or for each output
+
+
+def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
+    layers = []
+    for (geometry, slope, normed, biased), place in zip(plan.steps, plan.places, strict=True):
+        v, *others = parameters[place]
+        g, bias = others[0] if normed else None, others[-1] if biased else None
+        layers.append(Layer(geometry, slope, v, g, bias))
+    return layers
+
+
+def wanted_steps(plan: Plan, edges: Sequence[Any]) -> tuple[int, ...]:
+    """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
+    # Under `autograd.grad`, each yes costs a C++ exception, so one a step must do.
+    return tuple([k for k, place in enumerate(plan.places) if any(map(will_use, edges[place]))])
+
+
+def mark_of(parameter: Tensor) -> tuple[Any, ...]:
+    return parameter.shape, parameter.dtype, parameter.device
+
+
+class Passes:
+    """A plan on one back end, for operands whose shapes have been checked. It holds no tensor."""
+
+    def __init__(
+        self, plan: Plan, backend: Backend, x: Tensor, parameters: Sequence[Tensor]
+    ) -> None:
+        images = as_images(x)
+        checks.chain(images.shape[1], image_size(images), tuple(s.geometry for s in plan.steps))
+        self.plan, self.backend, self.dtype = plan, backend, x.dtype
+        self.source_shape, self.planar_input = x.shape, looks_planar(images)
+        self.marks = list(map(mark_of, parameters))
+        self.learns = [any(each.requires_grad for each in parameters[at]) for at in plan.places]
+        self.is_frozen = [not parameters[at.start].requires_grad for at in plan.places]
+        self.shapes: list[tuple[int, ...]] = [tuple(images.shape)]  # each step's input, and more
+        for k, step in enumerate(plan.steps):
+            sides = step.geometry.output_size(self.input_size(k))
+            self.shapes.append((len(x), step.geometry.out_channels, *sides))
+
+    def input_size(self, k: int) -> Size:
+        return self.shapes[k][2], self.shapes[k][3]
+
+    def is_planar(self, output: Output) -> bool:
+        planar = self.planar_input if output.planar is None else output.planar
+        return planar or output.ndim < 3
+
+    def have_their_forms(self, places: Sequence[int], parameters: Sequence[Tensor]) -> bool:
+        return list(map(mark_of, parameters)) == [self.marks[place] for place in places]
+
+    def filters(self, layers: Sequence[Layer], source_learns: bool | None) -> list[Filters]:
+        """`source_learns` is None where no backward pass will follow."""
+        filters = self.backend.prepare(layers, self.dtype)
+        for k, layer in enumerate(layers if source_learns is not None else ()):
+            # Eager keeps the weight that it computed, whatever becomes of `v`. Only an input's
+            # gradient can use that: the parameters' own need `v` as it was.
+            outlives_v = (source_learns and self.plan.from_outside) or self.is_frozen[k]
+            if outlives_v and layer.g is not None:
+                filters[k] = self.backend.lasting_filters(filters[k], layer)
+        return filters
+
+    def for_tangent(
+        self, layers: Sequence[Layer], filters: Sequence[Filters]
+    ) -> tuple[list[Filters], Tensors]:
+        """Filters for two forward passes, and the biases, which eager's backward never reads."""
+        shared, biases = [], []
+        for layer, each, shape in zip(layers, filters, self.shapes, strict=False):
+            shared.append(self.backend.shared_filters(each, layer.geometry, shape))
+            biases.append(
+                None if layer.bias is None else self.backend.lasting_bias(each, layer.bias)
+            )
+        return shared, biases
+
+    def forward(
+        self,
+        layers: Sequence[Layer],
+        filters: Sequence[Filters],
+        x: Tensor,
+        keeps_masks: bool,
+        keeps_inputs: bool,
+    ) -> tuple[tuple[Tensor, ...], Tensors, Tensors]:
+        """The outputs, the masks, and the inputs of the steps that learn."""
+        returned = {output.step: output for output in self.plan.outputs}
+        outputs, masks, inputs = [], [], []
+        for k, (layer, prepared) in enumerate(zip(layers, filters, strict=True)):
+            inputs.append(x if keeps_inputs and self.learns[k] else None)
+            output, is_last = returned.get(k), k == len(layers) - 1
+            planar = output is not None and self.is_planar(output)
+            epilogue = Epilogue(
+                bias=layer.bias,
+                slope=layer.slope,
+                keep_mask=keeps_masks,
+                planar=planar and is_last,
+                planar_copy=planar and not is_last,
+            )
+            x, mask, _, copy = self.backend.conv(x, prepared, layer.geometry, epilogue)
+            if output is not None:
+                y = x if copy is None else copy
+                if output.written and mask is y and layer.slope is not None:
+                    mask = reference.passes(y, layer.slope)
+                # Detached, because autograd forbids writing to a view that a Function made.
+                outputs.append(y if output.ndim == 4 else from_images(y, output.ndim).detach())
+            masks.append(mask)
+        return tuple(outputs), masks, inputs
+
+    def entering(self, dys: Tensors) -> dict[int, Tensor]:
+        """The outputs' gradients that are given, as images, by step."""
+        steps = (output.step for output in self.plan.outputs)
+        pairs = zip(steps, dys, strict=True)
+        return {k: dy.reshape(self.shapes[k + 1]) for k, dy in pairs if dy is not None}
+
+    def deltas(
+        self, filters: Sequence[Filters], masks: Tensors, dys: Tensors, lowest: int = 0
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each step's, from the highest that a gradient reaches down to the `lowest`."""
+        entering, steps = self.entering(dys), self.plan.steps
+        top = max(entering)
+        delta, mask, slope = entering.pop(top), masks[top], steps[top].slope
+        if mask is None or slope is None:
+            delta = channels_last(delta)
+        else:
+            delta = self.backend.gate(delta, mask, slope)
+        yield top, delta
+        for k in reversed(range(lowest, top)):
+            gating = Epilogue(addend=entering.get(k), slope=steps[k].slope, mask=masks[k])
+            delta = self.input_grad(k + 1, filters, delta, gating)
+            yield k, delta
+
+    def all_deltas(self, filters: Sequence[Filters], masks: Tensors, dys: Tensors) -> list[Tensor]:
+        return [delta for _, delta in self.deltas(filters, masks, dys)][::-1]
+
+    def input_grad(
+        self, k: int, filters: Sequence[Filters], delta: Tensor, epilogue: Epilogue
+    ) -> Tensor:
+        geometry, size = self.plan.steps[k].geometry, self.input_size(k)
+        return self.backend.input_grad(delta, filters[k], geometry, size, epilogue).values
+
+    def source_grad(self, filters: Sequence[Filters], first_delta: Tensor) -> Tensor:
+        dx = self.input_grad(0, filters, first_delta, Epilogue(planar=self.planar_input))
+        return dx if len(self.source_shape) == 4 else dx.view(self.source_shape).detach()
+
+    def weight_grad(
+        self, k: int, x: Tensor, delta: Tensor, with_bias: bool, c: Tensor | None = None
+    ) -> PartialGrads:
+        step = self.plan.steps[k]
+        return self.backend.weight_grad(x, delta, step.geometry, with_bias and step.biased, c)
+
+    def tangent(
+        self,
+        prepared: tuple[Sequence[Filters], Tensors],
+        masks: Tensors,
+        deltas: Sequence[Tensor],
+        u: Tensor,
+        c: Tensor | None,
+        wanted: Sequence[int],
+        returned: Sequence[int] = (),
+    ) -> tuple[dict[int, Tensor], dict[int, PartialGrads]]:
+        """The `returned` steps' tangents, and the `wanted` ones' partials. Biases need `c`."""
+        (filters, biases), tangents, partials = prepared, {}, {}
+        u = self.backend.arrange(u)
+        end = max([0, *(k for k in wanted if k < len(deltas)), *(k + 1 for k in returned)])
+        for k, (step, delta) in enumerate(zip(self.plan.steps, deltas, strict=False)):
+            if k in wanted:
+                partials[k] = self.weight_grad(k, u, delta, c is not None, c)
+            if k < end:
+                bias = None if c is None else biases[k]
+                epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
+                u = self.backend.conv(u, filters[k], step.geometry, epilogue).values
+            if k in returned:
+                tangents[k] = u
+        return tangents, partials
+
+    def parameter_grads(
+        self,
+        wanted: Sequence[int],
+        partials: dict[int, PartialGrads],
+        norms: Sequence[Tensor],
+        plain_weights: Sequence[Tensor],
+    ) -> list[Tensor | None]:
+        """In the order of the flat parameters. `norms` are the `wanted` steps' v and g."""
+        plan = self.plan
+        places = [place for k in wanted for place in plan.norm_places[k]]
+        if not self.have_their_forms(places, norms):
+            raise changed_parameter()
+        known = dict(
+            zip((*places, *plan.plain_weight_places), (*norms, *plain_weights), strict=True)
+        )
+        layers = []
+        for k in partials:
+            step, start = plan.steps[k], plan.places[k].start
+            g = known[start + 1] if step.normed else None
+            layers.append(Layer(step.geometry, None, known[start], g))
+        grads: list[Tensor | None] = [None] * plan.operand_count
+        projected = self.backend.project(layers, list(partials.values())) if layers else []
+        for k, (d_v, d_g, d_bias) in zip(partials, projected, strict=True):
+            step = plan.steps[k]
+            grads[plan.places[k]] = [d_v, *[d_g] * step.normed, *[d_bias] * step.biased]
+        return grads

@@ -1,0 +1,150 @@
+"""Backward passes that autograd can differentiate again, or that take gradients with no address.
+
+They serve weight gradients under `create_graph`, orders past the second, and vectorised Jacobians.
+None is bound.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .. import reference
+from ..binding import Saved, in_plain_copy
+from ..layout import as_images, from_images
+from ..specs import Layer
+from . import primitives
+from .engine import Grads, checked_grads, differentiate_again, wanted_grads
+from .passes import Passes, Tensors, layers_of
+from .primitives import Gate, PreparedWeight, Site, WithHistory
+from .saved import Parameters, changed_parameter, opened
+
+
+def check_parameters(passes: Passes, parameters: Parameters, places: Sequence[int]) -> None:
+    """Raises unless these parameters are as the forward pass saw them."""
+    tensors = parameters.unchanged(places)
+    if not passes.have_their_forms(places, list(map(in_plain_copy, tensors))):
+        raise changed_parameter()
+
+
+def differentiate_plan(
+    ctx: Any,
+    function: Callable[..., Sequence[Tensor]],
+    sources: Sequence[Tensor],
+    plain_weights: Sequence[Tensor],
+    grads: Tensors,
+) -> Grads:
+    """`differentiate_again`, for a `function` of `sources` and the flat parameters."""
+    plan = ctx.passes.plan
+    others = sorted(set(range(plan.operand_count)) - set(plan.plain_weight_places))
+    check_parameters(ctx.passes, ctx.parameters, others)
+    inputs = *sources, *ctx.parameters.with_plain(plain_weights)
+    grads, _ = checked_grads(ctx, grads)
+    return differentiate_again(function, inputs, wanted_grads(ctx, inputs), grads)
+
+
+def stock_backward(ctx: Any, saved: Saved, dys: Tensors) -> Grads:
+    """That of `Stack`, by PyTorch's own ops."""
+    plan, (_, plain_weights, _, (x, _)) = ctx.passes.plan, opened(saved)
+
+    def stock(x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        results = [as_images(x)]
+        for layer in layers_of(plan, parameters):
+            results.append(reference.stack(results[-1], [layer]))
+        return [from_images(results[output.step + 1], output.ndim) for output in plan.outputs]
+
+    return differentiate_plan(ctx, stock, [x], plain_weights, dys)
+
+
+class Primitives:
+    """A plan's steps as differentiable primitives, on the weights and masks of its forward pass."""
+
+    def __init__(self, ctx: Any, layers: Sequence[Layer], filters: Any, masks: Tensors) -> None:
+        passes = self.passes = ctx.passes
+        self.layers, self.masks, self.sites, self.weights = layers, masks, [], []
+        for k, (geometry, _, v, g, _) in enumerate(layers):
+            planar = passes.planar_input and k == 0
+            self.sites.append(Site(passes.backend, geometry, passes.input_size(k), planar))
+            check = partial(check_parameters, passes, ctx.parameters, passes.plan.norm_places[k])
+            values = partial(passes.backend.weight_of, filters[k])
+            self.weights.append(PreparedWeight.apply(v, g, values, check))
+
+    def gated(self, k: int, values: Tensor, *biases: Tensor) -> Tensor:
+        if (mask := self.masks[k]) is None:
+            return values
+        slope, backend = self.layers[k].slope, self.passes.backend
+        result: Tensor = Gate.apply(values, mask.detach(), slope, backend, *biases)
+        return result
+
+    def forward(self, k: int, x: Tensor) -> Tensor:
+        z, bias = primitives.conv(x, self.weights[k], self.sites[k]), self.layers[k].bias
+        return self.gated(k, z if bias is None else z + bias.to(z.dtype).view(-1, 1, 1))
+
+    def deltas(self, entering: dict[int, Tensor], lowest: int) -> dict[int, Tensor]:
+        top = max(entering)
+        top_mask = max((k for k in range(top + 1) if self.masks[k] is not None), default=-1)
+        biases = [layer.bias for layer in self.layers[: top_mask + 1] if layer.bias is not None]
+        deltas: dict[int, Tensor] = {}
+        for k in reversed(range(lowest, top + 1)):
+            dy = entering[k] if k == top else self.input_grad(k + 1, deltas[k + 1])
+            dy = dy + entering[k] if k < top and k in entering else dy
+            deltas[k] = self.gated(k, dy, *(biases if k == top_mask else ()))
+        return deltas
+
+    def input_grad(self, k: int, delta: Tensor) -> Tensor:
+        return primitives.input_grad(delta, self.weights[k], self.sites[k])
+
+
+def recorded_backward(
+    ctx: Any, saved: Saved, dys: Tensors, want_x: bool, wanted: Sequence[int]
+) -> Grads:
+    """That of `Stack` under `create_graph`."""
+    dys, is_plain = checked_grads(ctx, dys)
+    if not is_plain:
+        return stock_backward(ctx, saved, dys)
+    passes, plan = ctx.passes, ctx.passes.plan
+    (filters, _), plain_weights, masks, (x, later_inputs) = opened(saved)
+    layers = layers_of(plan, ctx.parameters.with_plain(plain_weights))
+    biases = [plan.places[k].stop - 1 for k in range(max(wanted)) if plan.steps[k].biased]
+    norms = [place for k in wanted for place in plan.norm_places[k]]
+    check_parameters(passes, ctx.parameters, norms + biases)
+    steps = Primitives(ctx, layers, filters, masks)
+
+    # Weight gradients need each layer's input as it was, but with its history.
+    inputs = [as_images(x)]
+    for k, values in enumerate(later_inputs[: max(wanted)]):
+        y = steps.forward(k, inputs[k])
+        inputs.append(y if values is None else WithHistory.apply(values.detach(), y))
+
+    grads: list[Tensor | None] = [None] * plan.operand_count
+    deltas = steps.deltas(passes.entering(dys), 0 if want_x else min(wanted))
+    for k in set(wanted) & set(deltas):
+        (_, _, v, g, bias), delta = layers[k], deltas[k]
+        d_weight = primitives.weight_grad(inputs[k], delta, steps.sites[k])
+        d_bias = None if bias is None else delta.sum((0, 2, 3), dtype=bias.dtype)
+        found = *primitives.parameter_grads(d_weight, v, g), d_bias
+        grads[plan.places[k]] = [grad for grad in found if grad is not None]
+    return steps.input_grad(0, deltas[0]).reshape(x.shape) if want_x else None, *grads
+
+
+def differentiate_input_gradient(
+    ctx: Any, saved: Saved, dys: Sequence[Tensor], grads: Tensors
+) -> Grads:
+    """The backward pass of `InputGradient`."""
+    passes, ((filters, _), plain_weights, masks, _) = ctx.passes, opened(saved)
+
+    def input_gradient(*operands: Tensor) -> Sequence[Tensor]:
+        layers = layers_of(passes.plan, operands[len(dys) :])
+        steps = Primitives(ctx, layers, filters, masks)
+        pairs = zip(ctx.steps, operands, strict=False)
+        deltas = steps.deltas({k: dy.reshape(passes.shapes[k + 1]) for k, dy in pairs}, 0)
+        dx = steps.input_grad(0, deltas[0]).reshape(passes.source_shape)
+        s = reference.widened(dx.new_zeros(len(dx)))
+        for k, delta in deltas.items() if grads[1:] else ():
+            if (bias := layers[k].bias) is not None:
+                s = s + (reference.widened(delta).sum((2, 3)) * bias).sum(1)
+        return (dx, s)[: len(grads)]
+
+    dys = list(map(in_plain_copy, dys))
+    return differentiate_plan(ctx, input_gradient, dys, plain_weights, grads)

@@ -1,0 +1,42 @@
+"""A plan: the steps that one Function runs, and which of their results it returns."""
+
+import itertools
+from functools import lru_cache
+from typing import NamedTuple
+
+from .steps import ConvStep
+
+
+class Output(NamedTuple):
+    step: int
+    ndim: int = 4
+    planar: bool | None = None  # None: as the input is
+    written: bool = True  # the caller may write to it
+
+
+class Plan:
+    """Made by `plan_of`, and compared by identity, which costs a warm call nothing."""
+
+    def __init__(
+        self, steps: tuple[ConvStep, ...], outputs: tuple[Output, ...], from_outside: bool
+    ) -> None:
+        self.steps, self.outputs, self.from_outside = steps, outputs, from_outside
+        counts = [1 + step.normed + step.biased for step in steps]
+        ends = list(itertools.accumulate(counts, initial=0))
+        self.operand_count = ends[-1]
+        # Where each step's operands lie among the flat parameters.
+        self.places = tuple(itertools.starmap(slice, itertools.pairwise(ends)))
+        starts = list(zip(steps, ends, strict=False))
+        self.norm_places = tuple((at, at + 1) if step.normed else () for step, at in starts)
+        self.plain_weight_places = tuple(at for step, at in starts if not step.normed)
+
+
+@lru_cache(4096)
+def plan_of(
+    steps: tuple[ConvStep, ...], outputs: tuple[Output, ...], from_outside: bool = True
+) -> Plan:
+    """`from_outside`: the input's gradient may go further than the model's own parameters."""
+    returned = [output.step for output in outputs]
+    if returned != sorted(set(returned)) or returned[-1] != len(steps) - 1:
+        raise ValueError(f"outputs must ascend to the last step, but are those of {returned}")
+    return Plan(steps, outputs, from_outside)
