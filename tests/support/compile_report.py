@@ -20,7 +20,7 @@ from dudley_fast.backends.gpu.kernels.products import round_to_tf32
 from dudley_fast.backends.gpu.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
 from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
-from dudley_fast.train import Trainer
+from dudley_fast.train import Recipe, Trainer
 
 from . import cases, compiler, extension, plain
 
@@ -80,7 +80,7 @@ def step(gpu, dtype, whole=False):
         report["kernels of the critic step"] = list(gpu.kernels)
         if not whole:
             return report
-        trainer = Trainer(generator, critic, graph=False)
+        trainer = Trainer(generator, critic, Recipe(average=0), graph=False)
         trainer.step(graph_input)  # the first creates Adam's state
         report["iteration"] = launches.of(
             lambda: trainer.step(graph_input.copy_(data.index_select(0, order)))
