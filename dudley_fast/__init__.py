@@ -6,7 +6,14 @@ from .convert import accelerate, explain, fold, restore
 from .cuda_graphs import graphed
 from .lipschitz import NoKnownBound, critic_measures, lipschitz_bound
 from .loss import DudleyLoss, scores_and_r1
-from .nn import WNConv1d, WNConv2d, WNLinear, rename_weight_norm_keys
+from .nn import (
+    WNConv1d,
+    WNConv2d,
+    WNConvTranspose1d,
+    WNConvTranspose2d,
+    WNLinear,
+    rename_weight_norm_keys,
+)
 from .specs import CriticTerms
 
 __version__ = "0.1.0"
@@ -17,6 +24,8 @@ __all__ = [
     "NoKnownBound",
     "WNConv1d",
     "WNConv2d",
+    "WNConvTranspose1d",
+    "WNConvTranspose2d",
     "WNLinear",
     "accelerate",
     "critic_measures",

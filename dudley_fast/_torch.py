@@ -80,6 +80,8 @@ def direct_apply(function: type[Function]) -> Callable[..., Any]:
     return apply
 
 
+# Fused, and given the norms, so a zero filter's can be 1. On CPUs and GPUs, for contiguous tensors.
+weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
 multiply_each = torch._foreach_mul  # one launch for many tensors
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 

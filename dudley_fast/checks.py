@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from numbers import Integral, Real
 from typing import get_args
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from . import _torch
 from .layout import is_channels_last, span_in_bytes
 from .plan.geometry import Geometry, Size
+from .plan.steps import ConvStep
 from .specs import Bound, Layer, Norm, Objective, Upsampler
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -130,7 +130,7 @@ def gains(shape: torch.Size, filters: int) -> None:
         raise ValueError(f"g must hold one gain for each of {filters} filters, not {tuple(shape)}")
 
 
-def operands(x: Tensor, layer: Layer, casts: bool) -> None:
+def operands(x: Tensor, layer: Layer, casts: bool, transposed: bool = False) -> None:
     """`casts` is whether autocast will bring `x` and the weights to one dtype."""
     geometry, _, v, g, bias = layer
     filters, dtype, device = geometry.out_channels, v.dtype, v.device
@@ -147,11 +147,11 @@ def operands(x: Tensor, layer: Layer, casts: bool) -> None:
         raise ValueError(f"v must hold filters of shape {geometry.weight_shape}, not {v.shape}")
     if g is not None:
         gains(g.shape, filters)
-    if bias is not None and bias.shape != (filters,):
-        raise ValueError(f"bias must have shape ({filters},), not {tuple(bias.shape)}")
+    outputs = geometry.in_channels if transposed else filters
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"bias must have shape ({outputs},), not {tuple(bias.shape)}")
 
 
-@lru_cache(1024)
 def is_sound(geometry: Geometry) -> bool:
     """Whether it describes a conv at all."""
     return (
@@ -161,26 +161,25 @@ def is_sound(geometry: Geometry) -> bool:
     )
 
 
-def conv_input(channels: int, size: Size, geometry: Geometry) -> None:
-    if channels != geometry.in_channels:
-        raise ValueError(f"x has {channels} channels, but the layer takes {geometry.in_channels}")
-    if min(*size, *geometry.output_size(size)) < 1:
+def conv_input(channels: int, size: Size, step: ConvStep) -> None:
+    geometry = step.geometry
+    if not is_sound(geometry):
+        raise ValueError(f"{geometry} describes no conv")
+    if channels != step.in_channels:
+        raise ValueError(f"x has {channels} channels, but the layer takes {step.in_channels}")
+    if min(*size, *step.output_size(size)) < 1:
         raise ValueError(
             f"x is {size[0]} x {size[1]}: too small for kernel {geometry.kernel} "
             f"with dilation {geometry.dilation} and padding {geometry.padding}"
         )
+    if geometry.is_linear and not geometry.covers(size):
+        raise ValueError(f"a linear layer must cover its input of size {size}")
 
 
-@lru_cache(1024)
-def chain(channels: int, size: Size, geometries: tuple[Geometry, ...]) -> None:
-    """Each conv must fit the result of the one before it."""
-    for geometry in geometries:
-        if not is_sound(geometry):
-            raise ValueError(f"{geometry} describes no conv")
-        conv_input(channels, size, geometry)
-        if geometry.is_linear and not geometry.covers(size):
-            raise ValueError(f"a linear layer must cover its input of size {size}")
-        channels, size = geometry.out_channels, geometry.output_size(size)
+def is_input_gradient(step: ConvStep) -> bool:
+    """Whether a transposed step is its conv's input gradient. A dilated one may pad further."""
+    axes = zip(step.output_padding or (0, 0), step.geometry.stride, strict=True)
+    return all(0 <= extra < stride for extra, stride in axes)
 
 
 def suit_trunk(x: Tensor, blocks: Sequence[Upsampler]) -> bool:
@@ -237,6 +236,17 @@ def padding(value: Ints | str, stride: Sequence[int]) -> tuple[int, ...] | str:
     if max(stride) > 1:
         raise ValueError(f'padding="same" needs stride 1, not {tuple(stride)}')
     return value
+
+
+def output_padding(
+    value: Ints, padding: Ints | str, stride: Sequence[int], dilation: Sequence[int]
+) -> Size:
+    """For a transposed conv, by the axes of its images."""
+    per_axis("padding", padding, len(stride), least=0)  # type: ignore[arg-type]
+    extra = per_axis("output_padding", value, len(stride), least=0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
+        raise ValueError(f"output_padding must be under the stride or the dilation, not {value}")
+    return extra[0] if len(extra) == 2 else 0, extra[-1]
 
 
 def groups(value: int, channels: int, channels_name: str) -> int:

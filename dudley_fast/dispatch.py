@@ -48,10 +48,10 @@ def checked_passes(
 ) -> tuple[Passes, bool | None] | None:
     """With whether x learns, or None for that if nothing does. None for what no kernel can read."""
     suits_kernels = checks.in_plain_memory([x, *parameters]) and x.numel() > 0
-    for layer in layers_of(plan, parameters):
-        checks.operands(x, layer, casts)
-    if not suits_kernels:
-        checks.conv_input(x.shape[1], image_size(as_images(x)), plan.steps[0].geometry)
+    for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
+        checks.operands(x, layer, casts, step.transposed)
+    if not (suits_kernels and all(map(checks.is_input_gradient, plan.steps))):
+        checks.conv_input(x.shape[1], image_size(as_images(x)), plan.steps[0])
         return None
     passes = Passes(plan, backend_for(x), x, parameters)
     records = torch.is_grad_enabled() and (x.requires_grad or any(passes.learns))
@@ -72,7 +72,7 @@ def run_plan(
     if unit is not None:
         weights = None  # its filters are made for one size
     if weights is not None:
-        sharing = plan.steps, plan.from_outside, x.dtype, records
+        sharing = plan.steps, plan.from_outside, x.shape, x.dtype, records
         given = weights.prepared.get(sharing)
         tensors += given.tensors if given else ()
     role = "open" if unit is not None else given.layouts if given else weights is not None
@@ -98,24 +98,27 @@ def stock_outputs(
     plan: Plan, x: Tensor, parameters: Sequence[Tensor], unit: Tensor | None
 ) -> tuple[Tensor, ...]:
     results, outputs = [as_images(x)], []
-    for layer in layers_of(plan, parameters):
-        y = results[-1]
-        is_open = unit is not None and x.numel() > 0
-        results.append(stock_open_stack(y, unit, layer) if is_open else reference.stack(y, [layer]))
-    for step, ndim, planar, _ in plan.outputs:
+    for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
+        if unit is not None and x.numel() > 0:
+            results.append(stock_open_stack(results[-1], unit, layer, step.output_padding))
+        else:
+            results.append(reference.step(results[-1], layer, step.output_padding))
+    for k, ndim, planar, _ in plan.outputs:
         layout = memory_format(looks_planar(results[0]) if planar is None else planar)
-        outputs.append(from_images(results[step + 1].contiguous(memory_format=layout), ndim))
+        outputs.append(from_images(results[k + 1].contiguous(memory_format=layout), ndim))
     return tuple(outputs)
 
 
-def traced_layer(images: Tensor, layer: Layer, planar: bool) -> Tensor:
+def traced_layer(images: Tensor, step: ConvStep, layer: Layer, planar: bool) -> Tensor:
     dtype = autocast_dtype(images)
-    checks.operands(images, layer, casts=dtype is not None)
+    checks.conv_input(images.shape[1], image_size(images), step)
+    checks.operands(images, layer, dtype is not None, step.transposed)
     images = images if dtype is None else images.to(dtype)
-    needs_stock_ops = _torch.is_exporting() or _torch.transforms_are_active()
+    needs_stock_ops = step.transposed or _torch.is_exporting() or _torch.transforms_are_active()
     if torch.compiler.is_dynamo_compiling() and images.numel() > 0 and not needs_stock_ops:
         return stack_of_ops(images, [layer], planar)
-    return reference.stack(images, [layer]).contiguous(memory_format=memory_format(planar))
+    y = reference.step(images, layer, step.output_padding)
+    return y.contiguous(memory_format=memory_format(planar))
 
 
 def scores_and_r1_of_plan(

@@ -12,13 +12,21 @@ from . import checks, reference
 from .autograd.head import critic_head, generator_head
 from .checks import Ints
 from .dispatch import is_traced, run_plan, traced_layer
-from .layout import as_images, from_images, image_size, looks_planar
+from .layout import as_images, from_images, looks_planar
 from .plan.geometry import Geometry, conv_geometry, same_padding
 from .plan.plans import Output, Plan, plan_of
 from .plan.steps import ConvStep
 from .specs import Bound, CriticTerms, Layer, Norm
 
-__all__ = ["critic_loss", "generator_loss", "wn_conv1d", "wn_conv2d", "wn_linear"]
+__all__ = [
+    "critic_loss",
+    "generator_loss",
+    "wn_conv1d",
+    "wn_conv2d",
+    "wn_conv_transpose1d",
+    "wn_conv_transpose2d",
+    "wn_linear",
+]
 
 
 def wn_conv2d(
@@ -33,7 +41,7 @@ def wn_conv2d(
     negative_slope: float | None = None,
 ) -> Tensor:
     """`F.leaky_relu(F.conv2d(x, g * v / |v|, bias, ...), negative_slope)`; None: no activation."""
-    return _wn_conv(2, x, v, g, bias, stride, padding, dilation, groups, negative_slope)
+    return _wn_conv(2, x, v, g, bias, stride, padding, dilation, groups, None, negative_slope)
 
 
 def wn_conv1d(
@@ -48,7 +56,41 @@ def wn_conv1d(
     negative_slope: float | None = None,
 ) -> Tensor:
     """`F.leaky_relu(F.conv1d(x, g * v / |v|, bias, ...), negative_slope)`; None: no activation."""
-    return _wn_conv(1, x, v, g, bias, stride, padding, dilation, groups, negative_slope)
+    return _wn_conv(1, x, v, g, bias, stride, padding, dilation, groups, None, negative_slope)
+
+
+def wn_conv_transpose2d(
+    x: Tensor,
+    v: Tensor,
+    g: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    negative_slope: float | None = None,
+) -> Tensor:
+    """`wn_conv2d` for `F.conv_transpose2d`. As in torch, each input channel has a norm."""
+    options = stride, padding, dilation, groups, (output_padding,), negative_slope
+    return _wn_conv(2, x, v, g, bias, *options)
+
+
+def wn_conv_transpose1d(
+    x: Tensor,
+    v: Tensor,
+    g: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    negative_slope: float | None = None,
+) -> Tensor:
+    """`wn_conv1d` for `F.conv_transpose1d`. As in torch, each input channel has a norm."""
+    options = stride, padding, dilation, groups, (output_padding,), negative_slope
+    return _wn_conv(1, x, v, g, bias, *options)
 
 
 def wn_linear(
@@ -133,11 +175,16 @@ def _checked(axes: int, v: torch.Size, g: torch.Size, biased: bool, *options: An
     dilation = checks.per_axis("dilation", options[2], axes, least=1)
     padding = checks.padding(options[1], stride)
     groups = checks.groups(options[3], v[0], "v's number of filters")
+    output_padding = None
+    if options[4] is not None:
+        output_padding = checks.output_padding(options[4][0], options[1], stride, dilation)
     extra: tuple[int, ...] = ()
     if isinstance(padding, str):
         padding, extra = same_padding(v[2:], dilation)
     geometry = conv_geometry(v, stride, padding, dilation, groups)
-    return _Described(ConvStep(geometry, slope, True, biased), extra if any(extra) else ())
+    return _Described(
+        ConvStep(geometry, slope, True, biased, output_padding), extra if any(extra) else ()
+    )
 
 
 @lru_cache(1024, typed=True)
@@ -165,9 +212,10 @@ def _run(
     if layer.plan is not None:
         return run_plan(layer.plan, x, (v, g) if bias is None else (v, g, bias))[0]
     images, (geometry, slope, *_) = as_images(x), layer.step
-    checks.conv_input(images.shape[1], image_size(images), geometry)
     planar = looks_planar(images) if planar is None else planar
-    return from_images(traced_layer(images, Layer(geometry, slope, v, g, bias), planar), x.ndim)
+    return from_images(
+        traced_layer(images, layer.step, Layer(geometry, slope, v, g, bias), planar), x.ndim
+    )
 
 
 def _wn_conv(

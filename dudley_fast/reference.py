@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .plan.geometry import Size
 from .specs import Bound, CriticTerms, Layer, Objective, Upsampler
 
 
@@ -69,17 +70,27 @@ def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     return x
 
 
+def step(x: Tensor, layer: Layer, output_padding: Size | None) -> Tensor:
+    """One layer. With an `output_padding`, its conv is transposed."""
+    if output_padding is None:
+        return stack(x, [layer])
+    shape, slope, v, g, bias = layer
+    weight = (v if g is None else weight_norm(v, g)).to(x.dtype).reshape(shape.weight_shape)
+    options = shape.stride, shape.padding, output_padding, shape.groups, shape.dilation
+    bias = None if bias is None else bias.to(x.dtype)
+    return activated(F.conv_transpose2d(x, weight, bias, *options), slope)
+
+
 def upsample(x: Tensor, blocks: Sequence[Upsampler], updates_statistics: bool = False) -> Tensor:
-    for (shape, slope, weight, _, _), size, norm in blocks:
-        least = shape.transposed_size((x.shape[2], x.shape[3]), (0, 0))
-        options = shape.stride, shape.padding, (size[0] - least[0], size[1] - least[1])
-        x = F.conv_transpose2d(x, weight.to(x.dtype), None, *options, shape.groups, shape.dilation)
+    for layer, size, norm in blocks:
+        least = layer.geometry.transposed_size((x.shape[2], x.shape[3]), (0, 0))
+        x = step(x, layer._replace(slope=None), (size[0] - least[0], size[1] - least[1]))
         if norm is not None:
             mean, variance = norm[2:4] if updates_statistics else (None, None)
             x = F.batch_norm(x, mean, variance, *norm[:2], True, norm.momentum, norm.eps)
             if updates_statistics:
                 norm.batches.add_(1)
-        x = activated(x, slope)
+        x = activated(x, layer.slope)
     return x
 
 

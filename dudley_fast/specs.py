@@ -42,6 +42,7 @@ class Epilogue(NamedTuple):
     slope: float | None = None  # multiplies the values where the mask is off
     mask: Tensor | None = None  # a mask kept earlier; without one, the values' own signs
     keep_mask: bool = False
+    written: bool = False  # the values may be overwritten while that mask is still needed
     moments: bool = False  # sum the values, and their products with `partner`, by channel
     partner: Tensor | None = None  # channels-last; the values themselves when absent
     planar: bool = False
@@ -50,9 +51,9 @@ class Epilogue(NamedTuple):
 
 class Result(NamedTuple):
     values: Tensor
-    mask: Tensor | None = None  # in the back end's own format, which may be `values` itself
+    mask: Tensor | None = None  # in the back end's own format
     moments: Tensor | None = None  # (2, parts, channels) float64, to be summed over the parts
-    planar_copy: Tensor | None = None
+    planar_copy: Tensor | None = None  # may be left out where `values` are planar
 
 
 class Normalisation(NamedTuple):

@@ -117,7 +117,7 @@ class Features:
         self.plan = plan_of(self.steps, tuple(Output(k, 4, planar) for k in range(3)))
         self.parameters = [
             torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
-            for geometry, _, normed, _ in self.steps
+            for geometry, _, normed, *_ in self.steps
             for shape in (geometry.weight_shape, *[(geometry.out_channels,)] * (1 + normed))
         ]
 
@@ -126,7 +126,7 @@ class Features:
 
     def eager(self, x, weights=None):
         flat = iter(self.parameters)
-        for shape, slope, normed, _ in self.steps:
+        for shape, slope, normed, *_ in self.steps:
             v = next(flat)
             weight = plain.normalised(v, next(flat).view(-1, 1, 1, 1)) if normed else v
             x = F.conv2d(x, weight, next(flat), shape.stride, shape.padding)

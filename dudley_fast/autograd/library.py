@@ -14,6 +14,7 @@ from .. import _torch, checks, reference
 from ..backends import backend_for
 from ..layout import blank_images, image_size, looks_planar
 from ..plan.geometry import Geometry
+from ..plan.steps import ConvStep
 from ..specs import Epilogue, Layer
 from .engine import Grads
 from .primitives import Site, summed_weight_grad
@@ -32,7 +33,7 @@ def checked_site(numbers: Sequence[int], size: Sequence[int], planar: bool, **gi
     if len(size) != 2 or images.ndim != 4 or len(images) == 0:
         raise ValueError(f"{first} must be a batch of 2-D images, not {tuple(images.shape)}")
     sides = size[0], size[1]
-    checks.chain(geometry.in_channels, sides, (geometry,))
+    checks.conv_input(geometry.in_channels, sides, ConvStep(geometry, None, False, False))
     shapes = {
         "x": (len(images), geometry.in_channels, *sides),
         "dy": (len(images), geometry.out_channels, *geometry.output_size(sides)),

@@ -21,6 +21,7 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images
+from ..plan.geometry import Size
 from ..specs import Layer
 from .engine import Grads, autocast_dtype, backward_pass, wanted_grads, without_autocast
 from .input_gradient import recorded_input_gradient
@@ -84,9 +85,11 @@ def selecting_amax(x: Tensor, unit: Tensor | None, dims: Any, keepdim: bool) -> 
     return x.amax(dims, keepdim)
 
 
-def stock_open_stack(x: Tensor, unit: Tensor | None, layer: Layer) -> Tensor:
+def stock_open_stack(
+    x: Tensor, unit: Tensor | None, layer: Layer, output_padding: Size | None
+) -> Tensor:
     """One layer of an `OpenStack`, for tensors that no kernel can read."""
-    x = reference.stack(x, [layer._replace(slope=None, bias=None)])
+    x = reference.step(x, layer._replace(slope=None, bias=None), output_padding)
     if layer.bias is not None:
         x = x + constant_term(layer.bias.to(x.dtype)[:, None, None], x, unit)
     return x if layer.slope is None else Rectify.apply(x, layer.slope, True)

@@ -13,25 +13,26 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import checks, reference
+from .. import checks
 from ..backends import Backend
 from ..backends.interface import Filters
-from ..layout import as_images, channels_last, from_images, image_size, looks_planar
+from ..layout import as_images, from_images, looks_planar, memory_format
 from ..plan.geometry import Size
-from ..plan.plans import Output, Plan
-from ..specs import Epilogue, Layer, PartialGrads
+from ..plan.plans import Output, Plan, Sizes
+from ..specs import Epilogue, Layer, PartialGrads, Result
 from .engine import will_use
 from .saved import changed_parameter
 
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
+Partials = tuple[PartialGrads, Tensor | None]  # and the bias's gradient, if it is not among them
 
 
 def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
     layers = []
-    for (geometry, slope, normed, biased), place in zip(plan.steps, plan.places, strict=True):
+    for step, place in zip(plan.steps, plan.places, strict=True):
         v, *others = parameters[place]
-        g, bias = others[0] if normed else None, others[-1] if biased else None
-        layers.append(Layer(geometry, slope, v, g, bias))
+        g, bias = others[0] if step.normed else None, others[-1] if step.biased else None
+        layers.append(Layer(step.geometry, step.slope, v, g, bias))
     return layers
 
 
@@ -52,16 +53,21 @@ class Passes:
         self, plan: Plan, backend: Backend, x: Tensor, parameters: Sequence[Tensor]
     ) -> None:
         images = as_images(x)
-        checks.chain(images.shape[1], image_size(images), tuple(s.geometry for s in plan.steps))
-        self.plan, self.backend, self.dtype = plan, backend, x.dtype
+        self.plan, self.dtype = plan, x.dtype
         self.source_shape, self.planar_input = x.shape, looks_planar(images)
         self.marks = list(map(mark_of, parameters))
         self.learns = [any(each.requires_grad for each in parameters[at]) for at in plan.places]
         self.is_frozen = [not parameters[at.start].requires_grad for at in plan.places]
         self.shapes: list[tuple[int, ...]] = [tuple(images.shape)]  # each step's input, and more
         for k, step in enumerate(plan.steps):
-            sides = step.geometry.output_size(self.input_size(k))
-            self.shapes.append((len(x), step.geometry.out_channels, *sides))
+            checks.conv_input(self.shapes[k][1], self.input_size(k), step)
+            self.shapes.append((len(x), step.out_channels, *step.output_size(self.input_size(k))))
+        sizes = Sizes(
+            tuple(step.geometry for step in plan.steps),
+            tuple(self.shapes[k + step.transposed] for k, step in enumerate(plan.steps)),
+            self.planar_input and all(map(self.is_planar, plan.outputs)),
+        )
+        self.backend = backend.for_plan(sizes)
 
     def input_size(self, k: int) -> Size:
         return self.shapes[k][2], self.shapes[k][3]
@@ -75,6 +81,9 @@ class Passes:
 
     def filters(self, layers: Sequence[Layer], source_learns: bool | None) -> list[Filters]:
         """`source_learns` is None where no backward pass will follow."""
+        # A back end takes a bias to have one value a filter.
+        pairs = zip(self.plan.steps, layers, strict=True)
+        layers = [layer._replace(bias=None) if step.transposed else layer for step, layer in pairs]
         filters = self.backend.prepare(layers, self.dtype)
         for k, layer in enumerate(layers if source_learns is not None else ()):
             # Eager keeps the weight that it computed, whatever becomes of `v`. Only an input's
@@ -88,13 +97,21 @@ class Passes:
         self, layers: Sequence[Layer], filters: Sequence[Filters]
     ) -> tuple[list[Filters], Tensors]:
         """Filters for two forward passes, and the biases, which eager's backward never reads."""
-        shared, biases = [], []
-        for layer, each, shape in zip(layers, filters, self.shapes, strict=False):
-            shared.append(self.backend.shared_filters(each, layer.geometry, shape))
-            biases.append(
-                None if layer.bias is None else self.backend.lasting_bias(each, layer.bias)
-            )
+        shared, biases = list(filters), []
+        for k, (geometry, _, _, _, bias) in enumerate(layers):
+            if self.plan.steps[k].transposed:
+                biases.append(None if bias is None else bias.clone())
+            else:
+                shared[k] = self.backend.shared_filters(filters[k], geometry, self.shapes[k])
+                biases.append(None if bias is None else self.backend.lasting_bias(shared[k], bias))
         return shared, biases
+
+    def applied(self, k: int, filters: Sequence[Filters], x: Tensor, epilogue: Epilogue) -> Result:
+        step = self.plan.steps[k]
+        if step.transposed:
+            size = self.input_size(k + 1)
+            return self.backend.input_grad(x, filters[k], step.geometry, size, epilogue)
+        return self.backend.conv(x, filters[k], step.geometry, epilogue)
 
     def forward(
         self,
@@ -107,7 +124,7 @@ class Passes:
         """The outputs, the masks, and the inputs of the steps that learn."""
         returned = {output.step: output for output in self.plan.outputs}
         outputs, masks, inputs = [], [], []
-        for k, (layer, prepared) in enumerate(zip(layers, filters, strict=True)):
+        for k, layer in enumerate(layers):
             inputs.append(x if keeps_inputs and self.learns[k] else None)
             output, is_last = returned.get(k), k == len(layers) - 1
             planar = output is not None and self.is_planar(output)
@@ -115,14 +132,13 @@ class Passes:
                 bias=layer.bias,
                 slope=layer.slope,
                 keep_mask=keeps_masks,
+                written=is_last and output is not None and output.written,
                 planar=planar and is_last,
                 planar_copy=planar and not is_last,
             )
-            x, mask, _, copy = self.backend.conv(x, prepared, layer.geometry, epilogue)
+            x, mask, _, copy = self.applied(k, filters, x, epilogue)
             if output is not None:
                 y = x if copy is None else copy
-                if output.written and mask is y and layer.slope is not None:
-                    mask = reference.passes(y, layer.slope)
                 # Detached, because autograd forbids writing to a view that a Function made.
                 outputs.append(y if output.ndim == 4 else from_images(y, output.ndim).detach())
             masks.append(mask)
@@ -142,7 +158,7 @@ class Passes:
         top = max(entering)
         delta, mask, slope = entering.pop(top), masks[top], steps[top].slope
         if mask is None or slope is None:
-            delta = channels_last(delta)
+            delta = delta.contiguous(memory_format=memory_format(self.backend.planar))
         else:
             delta = self.backend.gate(delta, mask, slope)
         yield top, delta
@@ -157,8 +173,10 @@ class Passes:
     def input_grad(
         self, k: int, filters: Sequence[Filters], delta: Tensor, epilogue: Epilogue
     ) -> Tensor:
-        geometry, size = self.plan.steps[k].geometry, self.input_size(k)
-        return self.backend.input_grad(delta, filters[k], geometry, size, epilogue).values
+        step, size = self.plan.steps[k], self.input_size(k)
+        if step.transposed:
+            return self.backend.conv(delta, filters[k], step.geometry, epilogue).values
+        return self.backend.input_grad(delta, filters[k], step.geometry, size, epilogue).values
 
     def source_grad(self, filters: Sequence[Filters], first_delta: Tensor) -> Tensor:
         dx = self.input_grad(0, filters, first_delta, Epilogue(planar=self.planar_input))
@@ -166,9 +184,13 @@ class Passes:
 
     def weight_grad(
         self, k: int, x: Tensor, delta: Tensor, with_bias: bool, c: Tensor | None = None
-    ) -> PartialGrads:
+    ) -> Partials:
         step = self.plan.steps[k]
-        return self.backend.weight_grad(x, delta, step.geometry, with_bias and step.biased, c)
+        with_bias &= step.biased
+        if not step.transposed:
+            return self.backend.weight_grad(x, delta, step.geometry, with_bias, c), None
+        d_bias = self.backend.bias_grad(delta, c) if with_bias else None
+        return self.backend.weight_grad(delta, x, step.geometry, False), d_bias
 
     def tangent(
         self,
@@ -179,7 +201,7 @@ class Passes:
         c: Tensor | None,
         wanted: Sequence[int],
         returned: Sequence[int] = (),
-    ) -> tuple[dict[int, Tensor], dict[int, PartialGrads]]:
+    ) -> tuple[dict[int, Tensor], dict[int, Partials]]:
         """The `returned` steps' tangents, and the `wanted` ones' partials. Biases need `c`."""
         (filters, biases), tangents, partials = prepared, {}, {}
         u = self.backend.arrange(u)
@@ -190,7 +212,7 @@ class Passes:
             if k < end:
                 bias = None if c is None else biases[k]
                 epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
-                u = self.backend.conv(u, filters[k], step.geometry, epilogue).values
+                u = self.applied(k, filters, u, epilogue).values
             if k in returned:
                 tangents[k] = u
         return tangents, partials
@@ -198,7 +220,7 @@ class Passes:
     def parameter_grads(
         self,
         wanted: Sequence[int],
-        partials: dict[int, PartialGrads],
+        partials: dict[int, Partials],
         norms: Sequence[Tensor],
         plain_weights: Sequence[Tensor],
     ) -> list[Tensor | None]:
@@ -216,8 +238,12 @@ class Passes:
             g = known[start + 1] if step.normed else None
             layers.append(Layer(step.geometry, None, known[start], g))
         grads: list[Tensor | None] = [None] * plan.operand_count
-        projected = self.backend.project(layers, list(partials.values())) if layers else []
+        projected = (
+            self.backend.project(layers, [each for each, _ in partials.values()]) if layers else []
+        )
         for k, (d_v, d_g, d_bias) in zip(partials, projected, strict=True):
-            step = plan.steps[k]
+            step, (_, apart) = plan.steps[k], partials[k]
+            if apart is not None:
+                d_bias = apart.to(self.marks[plan.places[k].start][1]).detach()
             grads[plan.places[k]] = [d_v, *[d_g] * step.normed, *[d_bias] * step.biased]
         return grads

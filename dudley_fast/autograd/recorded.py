@@ -50,8 +50,8 @@ def stock_backward(ctx: Any, saved: Saved, dys: Tensors) -> Grads:
 
     def stock(x: Tensor, *parameters: Tensor) -> list[Tensor]:
         results = [as_images(x)]
-        for layer in layers_of(plan, parameters):
-            results.append(reference.stack(results[-1], [layer]))
+        for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
+            results.append(reference.step(results[-1], layer, step.output_padding))
         return [from_images(results[output.step + 1], output.ndim) for output in plan.outputs]
 
     return differentiate_plan(ctx, stock, [x], plain_weights, dys)
@@ -64,8 +64,9 @@ class Primitives:
         passes = self.passes = ctx.passes
         self.layers, self.masks, self.sites, self.weights = layers, masks, [], []
         for k, (geometry, _, v, g, _) in enumerate(layers):
-            planar = passes.planar_input and k == 0
-            self.sites.append(Site(passes.backend, geometry, passes.input_size(k), planar))
+            transposed = passes.plan.steps[k].transposed
+            size, planar = passes.input_size(k + transposed), passes.planar_input and k == 0
+            self.sites.append(Site(passes.backend, geometry, size, planar and not transposed))
             check = partial(check_parameters, passes, ctx.parameters, passes.plan.norm_places[k])
             values = partial(passes.backend.weight_of, filters[k])
             self.weights.append(PreparedWeight.apply(v, g, values, check))
@@ -78,7 +79,7 @@ class Primitives:
         return result
 
     def forward(self, k: int, x: Tensor) -> Tensor:
-        z, bias = primitives.conv(x, self.weights[k], self.sites[k]), self.layers[k].bias
+        z, bias = self.product(k, x, self.passes.plan.steps[k].transposed), self.layers[k].bias
         return self.gated(k, z if bias is None else z + bias.to(z.dtype).view(-1, 1, 1))
 
     def deltas(self, entering: dict[int, Tensor], lowest: int) -> dict[int, Tensor]:
@@ -93,7 +94,15 @@ class Primitives:
         return deltas
 
     def input_grad(self, k: int, delta: Tensor) -> Tensor:
-        return primitives.input_grad(delta, self.weights[k], self.sites[k])
+        return self.product(k, delta, not self.passes.plan.steps[k].transposed)
+
+    def product(self, k: int, images: Tensor, transposed: bool) -> Tensor:
+        conv = primitives.input_grad if transposed else primitives.conv
+        return conv(images, self.weights[k], self.sites[k])
+
+    def weight_grad(self, k: int, x: Tensor, delta: Tensor) -> Tensor:
+        operands = (delta, x) if self.passes.plan.steps[k].transposed else (x, delta)
+        return primitives.weight_grad(*operands, self.sites[k])
 
 
 def recorded_backward(
@@ -121,7 +130,7 @@ def recorded_backward(
     deltas = steps.deltas(passes.entering(dys), 0 if want_x else min(wanted))
     for k in set(wanted) & set(deltas):
         (_, _, v, g, bias), delta = layers[k], deltas[k]
-        d_weight = primitives.weight_grad(inputs[k], delta, steps.sites[k])
+        d_weight = steps.weight_grad(k, inputs[k], delta)
         d_bias = None if bias is None else delta.sum((0, 2, 3), dtype=bias.dtype)
         found = *primitives.parameter_grads(d_weight, v, g), d_bias
         grads[plan.places[k]] = [grad for grad in found if grad is not None]

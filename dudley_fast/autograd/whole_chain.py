@@ -20,9 +20,9 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
-from ..specs import Epilogue, PartialGrads
+from ..specs import Epilogue
 from .engine import Grads, will_use, without_autocast
-from .passes import Passes, Tensors, layers_of, wanted_steps
+from .passes import Partials, Passes, Tensors, layers_of, wanted_steps
 from .recorded import differentiate_plan
 from .saved import Parameters, bound_backward, keep, opened, recalled
 from .stack import Forward, apply_stack
@@ -55,7 +55,7 @@ def backward(
 ) -> tuple[Any, list[Any]]:
     """Passes 3 and 4."""
     (d_scores, d_r1), (prepared, plain_weights, masks, deltas, source, g) = grads, saved
-    x, dx, partials = as_images(source), None, dict[int, PartialGrads]()
+    x, dx, partials = as_images(source), None, dict[int, Partials]()
     c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
     if want_x:  # R1 is piecewise constant in x, so it adds nothing
         slopes = g if len(g) == len(x) else passes.input_grad(0, prepared[0], deltas[0], Epilogue())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..plan.geometry import Geometry, Size
+from ..plan.plans import Sizes
 from ..specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
 
 Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that only its maker reads
@@ -18,6 +19,10 @@ Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that o
 
 class Backend(Protocol):
     waits_on_launches: bool  # so that one pass over two batches beats two passes
+    planar: bool  # the format in which results pass from step to step, or else channels-last
+
+    def for_plan(self, sizes: Sizes) -> "Backend":
+        """Itself, or the back end to which it leaves a plan on operands of these sizes."""
 
     def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         """Whether it has a `critic_head` and a `critic_head_backward` for these."""
@@ -66,8 +71,11 @@ class Backend(Protocol):
     ) -> PartialGrads:
         """`sample_scale` weighs each sample's share of the bias gradient."""
 
+    def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
+        """By itself and summed, for a transposed conv, whose `weight_grad` has `dy` as its x."""
+
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
-        """`dy` times `slope` where `mask` is off, channels-last. A slope of 0 selects."""
+        """`dy` times `slope` where `mask` is off. A slope of 0 selects."""
 
     def batch_norm(
         self, z: Result, norm: Normalisation, epilogue: Epilogue

@@ -69,11 +69,11 @@ def as_parameter(values: Tensor) -> nn.Parameter:
 def plain_layer(layer: Any) -> nn.Module:
     plain: Any
     if isinstance(layer, WNConv):
-        kind: Any = nn.Conv1d if layer.axes == 1 else nn.Conv2d
-        sides = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
-        plain = kind(
-            layer.in_channels, layer.out_channels, *sides, False, layer.padding_mode, "meta"
-        )
+        kind = getattr(nn, f"Conv{'Transpose' * layer.transposed}{layer.axes}d")
+        names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"
+        others = "groups", "padding_mode", *["output_padding"] * layer.transposed
+        settings = {name: getattr(layer, name) for name in (*names, *others)}
+        plain = kind(**settings, bias=False, device="meta")
     else:
         plain = nn.Linear(layer.in_features, layer.out_features, False, "meta")
     plain.weight = as_parameter(reference.weight_norm(layer.weight_v, layer.weight_g))

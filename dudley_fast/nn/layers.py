@@ -28,6 +28,7 @@ class WNLayer(nn.Module):
         device: Device,
         dtype: torch.dtype | None,
         negative_slope: float | None,
+        outputs: int | None = None,
     ) -> None:
         super().__init__()
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
@@ -37,7 +38,7 @@ class WNLayer(nn.Module):
             return nn.Parameter(torch.empty(sides, device=device, dtype=dtype))
 
         # In the order of torch's weight norm, because optimisers save their state by position.
-        self.register_parameter("bias", parameter(shape[0]) if bias else None)
+        self.register_parameter("bias", parameter(outputs or shape[0]) if bias else None)
         self.weight_g = parameter(shape[0], *(1,) * (len(shape) - 1))
         self.weight_v = parameter(*shape)
         self.reset_parameters()
@@ -80,6 +81,7 @@ class WNLayer(nn.Module):
 
 class WNConv(WNLayer):
     axes: ClassVar[int]
+    transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -100,8 +102,9 @@ class WNConv(WNLayer):
             checks.groups(groups, checks.whole_number(name, channels, least=1), name)
         checks.one_of("padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
         kernel = checks.per_axis("kernel_size", kernel_size, self.axes, least=1)
-        shape = (out_channels, in_channels // groups, *kernel)
-        super().__init__(shape, bias, device, dtype, negative_slope)
+        filters, width = (out_channels, in_channels)[:: -1 if self.transposed else 1]
+        shape = filters, width // groups, *kernel
+        super().__init__(shape, bias, device, dtype, negative_slope, out_channels)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = kernel
         self.stride = checks.per_axis("stride", stride, self.axes, least=1)

@@ -1,9 +1,11 @@
 """A plan: the steps that one Function runs, and which of their results it returns."""
 
 import itertools
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from .geometry import Geometry
 from .steps import ConvStep
 
 
@@ -12,6 +14,22 @@ class Output(NamedTuple):
     ndim: int = 4
     planar: bool | None = None  # None: as the input is
     written: bool = True  # the caller may write to it
+
+
+class Sizes(NamedTuple):
+    """A plan's work on one input."""
+
+    geometries: tuple[Geometry, ...]
+    conv_inputs: tuple[tuple[int, ...], ...]  # their shapes. A transposed conv's is its output
+    all_planar: bool  # whether the input and every output are
+
+    @property
+    def activations(self) -> int:
+        return sum(map(math.prod, self.conv_inputs))
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(geometry.weight_shape) for geometry in self.geometries)
 
 
 class Plan:

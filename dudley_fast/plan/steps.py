@@ -12,6 +12,24 @@ class ConvStep(NamedTuple):
     slope: float | None
     normed: bool
     biased: bool
+    output_padding: Size | None = None  # makes it the transposed conv: that one's input gradient
+
+    @property
+    def transposed(self) -> bool:
+        return self.output_padding is not None
+
+    @property
+    def in_channels(self) -> int:
+        return self.geometry.out_channels if self.transposed else self.geometry.in_channels
+
+    @property
+    def out_channels(self) -> int:
+        return self.geometry.in_channels if self.transposed else self.geometry.out_channels
+
+    def output_size(self, size: Size) -> Size:
+        if self.output_padding is None:
+            return self.geometry.output_size(size)
+        return self.geometry.transposed_size(size, self.output_padding)
 
 
 class UpsamplingStep(NamedTuple):

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ... import reference
-from ...layout import channels_last, laid_out
+from ...layout import laid_out, memory_format
 from ...plan.geometry import Geometry, Size
+from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
-from ..interface import Filters
+from ..interface import Backend, Filters
 from . import convs
+from .weights import layer_grads, prepared_weight
 
 
 def by_sample(factors: Tensor) -> Tensor:
@@ -26,63 +28,53 @@ def gate_into(out: Tensor, values: Tensor, mask: Tensor, slope: float) -> Tensor
     return out
 
 
-def finish(values: Tensor, epilogue: Epilogue) -> Result:
-    """Activate or gate a fresh conv result, in place."""
+def finish(values: Tensor, epilogue: Epilogue, planar: bool = False) -> Result:
+    """The whole epilogue on a fresh conv result, in place where it can be."""
+    slope, mask = epilogue.slope, None
+    if epilogue.bias is not None:
+        bias = epilogue.bias.view(1, -1, 1, 1)
+        scale = epilogue.sample_scale
+        values.add_((bias if scale is None else by_sample(scale) * bias).to(values.dtype))
     if epilogue.addend is not None:
         values.add_(epilogue.addend)
-    if epilogue.slope is not None and epilogue.mask is not None:
-        gate_into(values, values, epilogue.mask, epilogue.slope)
-    elif epilogue.slope is not None:
-        reference.activated(values, epilogue.slope, in_place=True)
+    if slope is not None and epilogue.mask is not None:
+        gate_into(values, values, epilogue.mask, slope)
+    elif slope is not None:
+        # The values are their own mask, for free, from before the activation or from after it.
+        mask = values if epilogue.keep_mask else None
+        values = reference.activated(values, slope, in_place=mask is None or not epilogue.written)
     # Detached, because autograd forbids writing to a view that a Function made.
-    out = laid_out(values, epilogue.planar).detach()
-    # An activation is its own mask, for free.
-    mask = out if epilogue.keep_mask and epilogue.slope is not None else None
-    return Result(out, mask, planar_copy=planar_copy(out) if epilogue.planar_copy else None)
+    out = laid_out(values, epilogue.planar or planar).detach()
+    copy = planar_copy(out) if epilogue.planar_copy and not planar else None
+    return Result(out, mask, planar_copy=copy)
 
 
 def planar_copy(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
-def filter_norms(v: Tensor) -> Tensor:
-    """`reference.filter_norms` in one pass over a 4-D `v`, where no derivative is needed."""
-    norms: Tensor = torch.linalg.vector_norm(reference.widened(v), dim=(1, 2, 3), keepdim=True)
-    return norms.masked_fill_(norms < torch.finfo(norms.dtype).tiny ** 0.5, 1)
-
-
-def prepared_weight(layer: Layer, dtype: torch.dtype) -> Tensor:
-    v = layer.v.detach().reshape(layer.geometry.weight_shape)
-    if layer.g is None:
-        return channels_last(v.to(dtype))
-    weight = torch.empty_like(v, dtype=dtype, memory_format=torch.channels_last)
-    return torch.mul(v, layer.g.reshape(-1, 1, 1, 1) / filter_norms(v), out=weight)
-
-
-def layer_grads(layer: Layer, partials: PartialGrads) -> LayerGrads:
-    geometry, _, v, g, _ = layer
-    d_bias = None if partials.bias is None else partials.bias[0].to(v.dtype)
-    filters = v.reshape(geometry.weight_shape)
-    wide = v.dtype if g is None else torch.promote_types(v.dtype, torch.float32)
-    d_v = torch.empty_like(filters, dtype=wide).copy_(partials.weight[0])
-    d_g = None
-    if g is not None:
-        norms = filter_norms(filters)
-        along = (d_v * filters).sum((1, 2, 3), keepdim=True) / norms
-        d_v.addcmul_(filters, along / norms, value=-1).mul_(g.reshape(-1, 1, 1, 1) / norms)
-        d_g = along.view(g.shape).to(g.dtype)
-    return LayerGrads(d_v.reshape(v.shape).to(v.dtype), d_g, d_bias)
-
-
 def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
-    sums = dy.sum((2, 3), dtype=torch.promote_types(dy.dtype, torch.float32))
-    if sample_scale is not None:
-        sums *= sample_scale[:, None]
-    return sums.sum(0, keepdim=True)
+    wide = torch.promote_types(dy.dtype, torch.float32)
+    if sample_scale is None:
+        return dy.sum((0, 2, 3), dtype=wide)[None]
+    return (dy.sum((2, 3), dtype=wide) * sample_scale[:, None]).sum(0, keepdim=True)
+
+
+def converting_pays(sizes: Sizes) -> bool:
+    """Whether channels-last kernels win back what it costs to get there from NCHW, and back."""
+    return len(sizes.geometries) > 1 and sizes.activations > sizes.weights
 
 
 class AtenBackend:
+    """With `planar`, a layer runs as eager's would on NCHW tensors: nothing is repacked."""
+
     waits_on_launches = False
+
+    def __init__(self, planar: bool = False) -> None:
+        self.planar = planar
+
+    def for_plan(self, sizes: Sizes) -> Backend:
+        return AtenBackend(planar=True) if sizes.all_planar and not converting_pays(sizes) else self
 
     def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         return False
@@ -91,7 +83,7 @@ class AtenBackend:
         return False
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
-        return [prepared_weight(layer, dtype) for layer in layers]
+        return [prepared_weight(layer, dtype, self.planar) for layer in layers]
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
@@ -99,7 +91,7 @@ class AtenBackend:
         return [layer_grads(*pair) for pair in zip(layers, partials, strict=True)]
 
     def arrange(self, x: Tensor) -> Tensor:
-        return channels_last(x)
+        return x.contiguous(memory_format=memory_format(self.planar))
 
     def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
         return filters
@@ -115,19 +107,16 @@ class AtenBackend:
         return weight
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
-        bias, scale = epilogue.bias, epilogue.sample_scale
-        if bias is None or scale is None:
-            bias = None if bias is None else bias.to(x.dtype)
-            return finish(convs.conv(x, filters, bias, geometry), epilogue)
-        values = convs.conv(x, filters, None, geometry)
-        values += (by_sample(scale) * bias.view(1, -1, 1, 1)).to(x.dtype)
-        return finish(values, epilogue)
+        bias = None
+        if epilogue.bias is not None and epilogue.sample_scale is None:
+            bias, epilogue = epilogue.bias.to(x.dtype), epilogue._replace(bias=None)
+        return finish(convs.conv(x, filters, bias, geometry, self.planar), epilogue, self.planar)
 
     def input_grad(
         self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
-        values = convs.input_grad(dy, filters, geometry, size, epilogue.mask)
-        return finish(values, epilogue)
+        values = convs.input_grad(dy, filters, geometry, size, self.planar)
+        return finish(values, epilogue, self.planar)
 
     def weight_grad(
         self,
@@ -137,11 +126,19 @@ class AtenBackend:
         with_bias: bool,
         sample_scale: Tensor | None = None,
     ) -> PartialGrads:
-        weight = convs.weight_grad(x, dy, geometry)[None]
-        return PartialGrads(weight, bias_grad(dy, sample_scale) if with_bias else None)
+        # In half precision, the conv's own sum for the bias would be rounded to that.
+        along = with_bias and sample_scale is None and dy.itemsize >= 4
+        weight, bias = convs.weight_grad(x, dy, geometry, along, self.planar)
+        if with_bias and bias is None:
+            return PartialGrads(weight[None], bias_grad(dy, sample_scale))
+        return PartialGrads(weight[None], None if bias is None else bias[None])
+
+    def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
+        return bias_grad(dy, sample_scale)[0]
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
-        return gate_into(torch.empty_like(dy, memory_format=torch.channels_last), dy, mask, slope)
+        layout = memory_format(self.planar)
+        return gate_into(torch.empty_like(dy, memory_format=layout), dy, mask, slope)
 
     def batch_norm(
         self, z: Result, norm: Normalisation, epilogue: Epilogue

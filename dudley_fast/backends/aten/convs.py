@@ -1,4 +1,7 @@
-"""The three conv passes on PyTorch's own kernels (oneDNN, cuDNN, BLAS), channels-last."""
+"""The three conv passes on PyTorch's own kernels (oneDNN, cuDNN, BLAS).
+
+They are channels-last, or with `planar` the very calls that eager PyTorch makes on NCHW tensors.
+"""
 
 import math
 
@@ -6,16 +9,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...layout import blank_images, channels_last, image_size
+from ...layout import blank_images, channels_last, image_size, memory_format
 from ...plan.geometry import Geometry, Size
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """One row for each sample or filter, in channels-last order."""
-    return x.permute(0, 2, 3, 1).reshape(len(x), -1)
+def dense(x: Tensor, planar: bool) -> Tensor:
+    """In the format, with even the strides of its sides of 1 as that has them.
+
+    A conv takes its own format from those, and torch's grouped float64 kernel misreads others.
+    """
+    x, (_, channels, height, width) = x.contiguous(memory_format=memory_format(planar)), x.shape
+    strides = (height * width, width, 1) if planar else (1, width * channels, channels)
+    return x.as_strided(x.shape, (channels * height * width, *strides))
 
 
-def from_rows(rows: Tensor, size: Size) -> Tensor:
+def as_rows(x: Tensor, planar: bool = False) -> Tensor:
+    """One row for each sample or filter."""
+    return (x if planar else x.permute(0, 2, 3, 1)).reshape(len(x), -1)
+
+
+def from_rows(rows: Tensor, size: Size, planar: bool = False) -> Tensor:
+    if planar:
+        return rows.view(len(rows), -1, *size)
     return rows.view(len(rows), *size, -1).permute(0, 3, 1, 2)
 
 
@@ -24,25 +39,28 @@ def is_matrix_product(geometry: Geometry, size: Size, like: Tensor) -> bool:
     return geometry.is_linear or (like.is_cpu and geometry.covers(size))
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, planar: bool = False
+) -> Tensor:
     if is_matrix_product(geometry, image_size(x), x):
-        return from_rows(F.linear(as_rows(x), as_rows(weight), bias), (1, 1))
+        rows = F.linear(as_rows(x, planar), as_rows(weight, planar), bias)
+        return from_rows(rows, (1, 1), planar)
     padding = geometry.padding
-    if x.is_cpu and geometry.may_miss_input(image_size(x)):
+    if x.is_cpu and not planar and geometry.may_miss_input(image_size(x)):
         # oneDNN's channels-last conv can crash on outputs that see nothing but its own padding.
         x, padding = F.pad(x, (geometry.pad_w,) * 2 + (geometry.pad_h,) * 2), (0, 0)
     options = geometry.stride, padding, geometry.dilation, geometry.groups
-    return F.conv2d(channels_last(x), weight, bias, *options)
+    return F.conv2d(dense(x, planar), weight, bias, *options)
 
 
-def conv_backward(x: Tensor, weight: Tensor, dy: Tensor, geometry: Geometry, which: int) -> Tensor:
+def conv_backward(
+    x: Tensor, weight: Tensor, dy: Tensor, geometry: Geometry, wanted: tuple[bool, bool, bool]
+) -> tuple[Tensor, Tensor, Tensor]:
     options = geometry.stride, geometry.padding, geometry.dilation, False, (0, 0), geometry.groups
-    wanted = (which == 0, which == 1, False)
-    grads = torch.ops.aten.convolution_backward(
-        channels_last(dy), x, weight, None, *options, wanted
+    grads: tuple[Tensor, Tensor, Tensor] = torch.ops.aten.convolution_backward.default(
+        dy, x, weight, (geometry.out_channels,), *options, wanted
     )
-    grad: Tensor = grads[which]
-    return grad
+    return grads
 
 
 def suits_phases(geometry: Geometry, size: Size) -> bool:
@@ -78,17 +96,15 @@ def input_grad_by_phases(dy: Tensor, weight: Tensor, geometry: Geometry, size: S
 
 
 def input_grad(
-    dy: Tensor, weight: Tensor, geometry: Geometry, size: Size, x: Tensor | None = None
+    dy: Tensor, weight: Tensor, geometry: Geometry, size: Size, planar: bool = False
 ) -> Tensor:
-    """`x`, any tensor of the input's shape, spares allocating one."""
     if is_matrix_product(geometry, size, dy):
-        return from_rows(as_rows(dy) @ as_rows(weight), size)
-    if dy.is_cpu and suits_phases(geometry, size):
+        return from_rows(as_rows(dy, planar) @ as_rows(weight, planar), size, planar)
+    if dy.is_cpu and not planar and suits_phases(geometry, size):
         return input_grad_by_phases(dy, weight, geometry, size)
-    if x is None or x.dtype != dy.dtype:
-        # Its values are never read, but a broadcast stand-in would be copied out in full.
-        x = blank_images(dy, (len(dy), geometry.in_channels, *size), planar=False)
-    return conv_backward(x, weight, dy, geometry, which=0)
+    # Its values are never read, but a broadcast stand-in would be copied out in full.
+    x = blank_images(dy, (len(dy), geometry.in_channels, *size), planar)
+    return conv_backward(x, weight, dense(dy, planar), geometry, (True, False, False))[0]
 
 
 def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
@@ -101,13 +117,17 @@ def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
     return taps[:, :, : geometry.kernel_h, : geometry.kernel_w].transpose(0, 1)
 
 
-def weight_grad(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
+def weight_grad(
+    x: Tensor, dy: Tensor, geometry: Geometry, with_bias: bool = False, planar: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """With the bias's gradient, if that is wanted and comes with the same call."""
     if is_matrix_product(geometry, image_size(x), x):
-        return from_rows(as_rows(dy).T @ as_rows(x), geometry.kernel)
-    if x.is_cpu and geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x):
-        return weight_grad_as_conv(x, dy, geometry)
-    weight = blank_images(x, geometry.weight_shape, planar=False)
-    x, (_, channels, height, width) = channels_last(x), x.shape
-    # torch's grouped float64 kernel misreads a lone sample unless even its unused stride is right.
-    x = x.as_strided(x.shape, (height * width * channels, 1, width * channels, channels))
-    return conv_backward(x, weight, dy, geometry, which=1)
+        return from_rows(as_rows(dy, planar).T @ as_rows(x, planar), geometry.kernel, planar), None
+    on_few_pixels = geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x)
+    if x.is_cpu and not planar and on_few_pixels:
+        return weight_grad_as_conv(x, dy, geometry), None
+    weight, wanted = blank_images(x, geometry.weight_shape, planar), (False, True, with_bias)
+    _, d_weight, d_bias = conv_backward(
+        dense(x, planar), weight, dense(dy, planar), geometry, wanted
+    )
+    return d_weight, d_bias if with_bias else None

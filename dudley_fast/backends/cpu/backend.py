@@ -11,8 +11,11 @@ from torch import Tensor, get_num_threads
 from ...binding import launch
 from ...layout import blank_images, channels_last, image_size, is_channels_last, laid_out
 from ...plan.geometry import Geometry, Size
+from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten import backend as aten
+from ..aten.weights import layer_grads, prepared_weight
+from ..interface import Backend
 from .head import CpuHead
 
 # As in csrc/cpu/thin.h: a layer with so few channels on one side, and so few taps on them.
@@ -85,7 +88,11 @@ class Problem(NamedTuple):
 class CpuBackend(CpuHead, aten.AtenBackend):
     def __init__(self, extension: Any, build: str, serves: Callable[[Geometry], bool]) -> None:
         self.extension, self.kernels, self.serves = extension, extension.builds[build], serves
+        super().__init__()
         self.problem = lru_cache(1024)(self.described)
+
+    def for_plan(self, sizes: Sizes) -> Backend:
+        return self if any(map(self.serves, sizes.geometries)) else super().for_plan(sizes)
 
     def described(self, geometry: Geometry, batch: int, size: Size) -> Problem:
         sides = geometry.output_size(size)
@@ -110,9 +117,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Any]:
         return [
-            self.unpacked(layer)
-            if self.serves(layer.geometry)
-            else aten.prepared_weight(layer, dtype)
+            self.unpacked(layer) if self.serves(layer.geometry) else prepared_weight(layer, dtype)
             for layer in layers
         ]
 
@@ -150,7 +155,7 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         return [
             self.projected(layer, partial)
             if isinstance(partial, Partials)
-            else aten.layer_grads(layer, partial)
+            else layer_grads(layer, partial)
             for layer, partial in zip(layers, partials, strict=True)
         ]
 
@@ -204,6 +209,9 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
+        if epilogue.bias is not None or epilogue.keep_mask:  # of a transposed conv
+            values = self.input_grad(dy, filters, geometry, size, Epilogue()).values
+            return aten.finish(values, epilogue)
         problem = self.problem(geometry, dy.shape[0], size)
         # Masks are channels-last.
         planar = epilogue.planar and epilogue.slope is None and problem.planar_conv is not None

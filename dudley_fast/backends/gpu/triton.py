@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ...layout import blank_images, is_channels_last
 from ...plan.geometry import Geometry, Size
+from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
 from .kernels import batch_norm as normalisation
 from .kernels import head, penalty
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
-from .kernels.conv_weight_grad import conv_weight_grad, weight_grad_product
+from .kernels.conv_weight_grad import bias_grad, conv_weight_grad, weight_grad_product
 from .kernels.epilogue import apply_epilogue
 from .kernels.filters import Filters
 from .kernels.launch import arithmetic, blank, readable
@@ -37,7 +38,8 @@ def input_grad_work(
     dy: Tensor, geometry: Geometry, size: Size, epilogue: Epilogue
 ) -> tuple[Geometry, Size, Product]:
     """The input gradient as the kernel runs it."""
-    if geometry.taps > 1 and geometry.covers(size) and not epilogue.planar:
+    by_channel = epilogue.bias is not None or epilogue.keep_mask or epilogue.planar_copy
+    if geometry.taps > 1 and geometry.covers(size) and not (epilogue.planar or by_channel):
         # Each pixel meets one tap of a covering conv: the others would multiply zeros.
         geometry, size = geometry.flattened(), (1, 1)
     return geometry, size, input_grad_product(dy, geometry, size)
@@ -52,7 +54,7 @@ def dense(layer: Layer) -> Layer:
 
 
 class TritonBackend:
-    waits_on_launches = True
+    waits_on_launches, planar = True, False
 
     batch_norm = staticmethod(normalisation.batch_norm)
     batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
@@ -65,6 +67,9 @@ class TritonBackend:
 
     def __init__(self, weight_norm: WeightNormKernels) -> None:
         self.weight_norm = weight_norm
+
+    def for_plan(self, sizes: Sizes) -> "TritonBackend":
+        return self
 
     def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         return True
@@ -161,6 +166,9 @@ class TritonBackend:
     ) -> PartialGrads:
         tile = tile or weight_grad_tile(weight_grad_product(dy, geometry))
         return conv_weight_grad(x, dy, geometry, with_bias, sample_scale, tile)
+
+    def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
+        return bias_grad(dy, sample_scale).sum(0)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         return apply_epilogue(dy, Epilogue(slope=slope, mask=mask)).values

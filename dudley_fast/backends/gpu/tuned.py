@@ -86,7 +86,7 @@ def finished(values: Tensor, epilogue: Epilogue, groups: int) -> Result:
 
 def signature(epilogue: Epilogue) -> str:
     """The steps that the epilogue has, which each compile to another kernel."""
-    steps = zip(Epilogue._fields, epilogue, strict=True)
+    steps = zip(Epilogue._fields, epilogue._replace(written=False), strict=True)
     return "+".join(name for name, step in steps if step is not None and step is not False)
 
 
@@ -170,7 +170,7 @@ class TunedBackend(TritonBackend):
         tile: Tile | None = None,
     ) -> PartialGrads:
         def on_cudnn() -> PartialGrads:
-            weight = channels_last(convs.weight_grad(x, dy, geometry))
+            weight = channels_last(convs.weight_grad(x, dy, geometry)[0])
             return PartialGrads(weight[None], bias_grad(dy, sample_scale) if with_bias else None)
 
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale)
