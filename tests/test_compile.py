@@ -30,14 +30,18 @@ def triton_folder(request):
     return folder if request.param == "older" else None
 
 
-def compile_only(architecture, task, arithmetic, triton_folder=None):
-    module = sys.executable, "-m", "tests.support.compile_report"
+def report_of(triton_folder, module, *arguments):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     if triton_folder:
         environment["PYTHONPATH"] = triton_folder
-    command = *module, str(architecture), task, arithmetic
+    command = sys.executable, "-m", f"tests.support.{module}", *arguments
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
     assert not triton_folder or report["triton"].startswith("3.6.")
+    return report
+
+
+def compile_only(architecture, task, arithmetic, triton_folder=None):
+    report = report_of(triton_folder, "compile_report", str(architecture), task, arithmetic)
     assert report["kernels"]
     return report
 
@@ -177,6 +181,11 @@ def test_the_cuda_kernels_compile_without_spills(tmp_path):
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert usage == [("0", "0")] * 2 * len(wanted)
     assert "warning" not in log
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stub would stand beside a real driver")
+def test_a_replayed_launch_hands_the_driver_what_the_jit_does(triton_folder):
+    assert report_of(triton_folder, "replayed_launches")["compared"] > 100
 
 
 @pytest.mark.end_to_end

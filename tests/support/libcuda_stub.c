@@ -1,10 +1,10 @@
 // Enough of libcuda for Triton's real launcher. A launch goes to `on_launch` instead of a GPU.
 #include <stdint.h>
 
-void (*on_launch)(void **parameters);
+void (*on_launch)(void **parameters, void *function, void *config);
 
 int cuLaunchKernelEx(void *config, void *function, void **parameters, void **extra) {
-  if (on_launch) on_launch(parameters);
+  if (on_launch) on_launch(parameters, function, config);
   return 0;
 }
 
@@ -20,7 +20,8 @@ int cuPointerGetAttribute(uint64_t *address, int attribute, uint64_t pointer) {
   }
 ANSWERS(cuCtxGetCurrent, void *, 1)
 ANSWERS(cuModuleLoadData, void *, 1)
-ANSWERS(cuModuleGetFunction, void *, 1)
+static uintptr_t functions;
+ANSWERS(cuModuleGetFunction, void *, ++functions)
 ANSWERS(cuDeviceGet, int, 0)
 ANSWERS(cuDeviceGetAttribute, int, 232448)
 ANSWERS(cuFuncGetAttribute, int, 1024)

@@ -62,8 +62,9 @@ def declared_bits(compiled):
 def zeroed(allocate):
     def allocate_zeros(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
-        if type(tensor) is torch.Tensor and not tensor.is_meta:
-            ctypes.memset(tensor.data_ptr(), 0, tensor.untyped_storage().nbytes())
+        with torch._C.DisableTorchFunction():  # no part of a recorded pass
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                ctypes.memset(tensor.data_ptr(), 0, tensor.untyped_storage().nbytes())
         return tensor
 
     return allocate_zeros
@@ -77,7 +78,7 @@ def serving(folder, cuda):
     @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(parameters):
         found = [type(each).from_address(parameters[k]).value for k, each in enumerate(expected)]
-        handed_over.append(found)
+        handed_over[:] = [found]
 
     def run(kernel, *args, **options):
         if options["warmup"]:
@@ -88,8 +89,10 @@ def serving(folder, cuda):
         expected[:] = [as_parameter(leaf) for leaf in leaves if leaf is not None]
         compiled = original(kernel, *args, **options)
         assert handed_over.pop() == [each.value for each in expected]
+        bits = [8 * ctypes.sizeof(each) for each in expected]
+        expected.clear()  # a replayed launch does not come through here
         # Triton adds two pointers to scratch memory.
-        assert declared_bits(compiled) == [8 * ctypes.sizeof(each) for each in expected] + [64, 64]
+        assert declared_bits(compiled) == [*bits, 64, 64]
         if cuda.capturing:
             assert compiled in loaded, f"{compiled.name} is loaded during a capture"
             in_graph[compiled.name] += 1
@@ -107,6 +110,9 @@ def serving(folder, cuda):
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", run),
         mock.patch.multiple(torch, empty=zeroed(torch.empty), empty_like=zeroed(torch.empty_like)),
+        mock.patch.object(
+            torch.Tensor, "new_empty_strided", zeroed(torch.Tensor.new_empty_strided)
+        ),
         mock.patch.object(choice, "load_extension", return_value=recorder),
         mock.patch.multiple(tuned, agrees=lambda *_, **__: True, gpu_seconds=later_is_faster),
     ):
