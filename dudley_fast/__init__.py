@@ -2,6 +2,7 @@
 
 from . import functional, models
 from .backends import use_backend
+from .benchmarking import benchmark
 from .convert import accelerate, explain, fold, restore
 from .cuda_graphs import graphed
 from .lipschitz import NoKnownBound, critic_measures, lipschitz_bound
@@ -28,6 +29,7 @@ __all__ = [
     "WNConvTranspose2d",
     "WNLinear",
     "accelerate",
+    "benchmark",
     "critic_measures",
     "explain",
     "fold",

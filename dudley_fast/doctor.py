@@ -1,4 +1,4 @@
-"""`dudley-fast doctor`: versions, which back ends work, and whether their gradients are right."""
+"""`dudley-fast doctor`: versions, which back ends work, whether they are right, and how fast."""
 
 import copy
 import platform
@@ -7,7 +7,7 @@ from importlib import metadata
 import torch
 from torch import Tensor, nn
 
-from . import DudleyLoss, WNConv2d, __version__, reference, use_backend
+from . import DudleyLoss, WNConv2d, __version__, benchmark, models, reference, use_backend
 from .backends.choice import NAMES, why_not
 from .backends.cpu.backend import load_cpu_extension
 from .capture.runs import whole_critic
@@ -75,6 +75,24 @@ def examine(backend: str, device: torch.device) -> tuple[bool, str]:
     return healthy, f"{'works' if healthy else 'WRONG'}: gradient error {figures}"
 
 
+def speed(device: torch.device) -> tuple[bool, str]:
+    """As `examine`, for the paper's critic on the default back end."""
+    batch = 64 if device.type == "cuda" else 8
+    try:
+        with use_backend("auto"):
+            images = torch.randn(batch, 3, 64, 64, device=device)
+            result = benchmark(models.dudley_critic().to(device), images, r1=True)
+    except Exception as error:
+        return False, f"FAILED: {error!r}"
+    _, eager, ours, _, distance = result
+    memory = (ours.peak_bytes or 0) / (eager.peak_bytes or 1)
+    return distance is not None and distance < ERROR_LIMITS[torch.float32], (
+        f"{result.speed_up:.1f}x eager for the paper's critic with R1 at batch {batch}: "
+        f"{ours.seconds * 1e3:.1f} ms, {memory:.0%} of its memory, "
+        f"first call {ours.first_call_seconds:.2f} s, gradient error {distance:.1e}"
+    )
+
+
 def cpu_description() -> str:
     threads = f"{torch.get_num_threads()} threads"
     if why_not("native", torch.device("cpu"), torch.float32):
@@ -94,6 +112,9 @@ def doctor() -> bool:
             well, line = examine(backend, device)
             healthy &= well
             print(f"  {backend:<7} {line}")
+        well, line = speed(device)
+        healthy &= well
+        print(f"  {'speed':<7} {line}")
     if len(devices) == 1:
         print("\nPyTorch sees no CUDA GPU.")
     return healthy
