@@ -62,8 +62,9 @@ def pytest_configure(config: pytest.Config) -> None:
         torch.set_num_threads(1)
     path = option("--results")
     stored = json.loads(path.read_text()) if option("--resume") and path and path.exists() else {}
+    manner = {"cpu_time": option("--cpu-time"), "rehearsal": option("--rehearse")}
     config.stash[RESULTS] = {
-        "environment": environment(DEVICE) | {"cpu_time": option("--cpu-time")},
+        "environment": environment(DEVICE) | manner,
         **{section: stored.get(section, []) for section in SECTIONS},
     }
 

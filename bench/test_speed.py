@@ -3,7 +3,7 @@
 import pytest
 
 from .families import FAMILIES
-from .work import other_models, paper
+from .work import critics, generators, paper
 
 HEADLINE_FAMILIES = "R3GAN", "HiFi-GAN multi-period"
 
@@ -50,11 +50,16 @@ def test_other_critics_layer(name, gpu_sized, run, setting):
     ],
 )
 def test_family(name, run, setting):
-    run(other_models.family_step(name, setting))
+    run(critics.family_step(name, setting))
+
+
+@pytest.mark.parametrize("name", generators.GENERATORS)
+def test_generator(name, run, setting):
+    run(generators.generator_step(name, setting))
 
 
 def test_exact_lazy_and_finite_difference_r1(run, setting):
-    run(other_models.r1_methods(setting))
+    run(critics.r1_methods(setting))
 
 
 def test_threads_and_batch_size(on_a_cpu, run, setting, sizes):

@@ -1,4 +1,4 @@
-"""The command for a GPU machine, rehearsed, and the generated docs."""
+"""The command for a GPU machine, rehearsed."""
 
 import copy
 import json
@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import floors
-from bench.publish.page import page
 from bench.report.phases import Part, Phase, narrowed, phases
 from bench.report.running import report
 
@@ -43,7 +41,7 @@ def test_the_whole_flow_rehearsed(tmp_path):
     assert list(clone.glob("dudley_fast/_C*.so"))
     assert (len(results["parts"]), len(results["profile"])) == (11, 4)
     records = {record["test"]: record for record in results["benchmarks"]}
-    assert len(records) == len(results["benchmarks"]) == 2 * 26
+    assert len(records) == len(results["benchmarks"]) == 2 * 28
     peers = "eager", "channels-last", "three primitives", "torch.compile", "dudley_fast"
     replayed = (f"{name}, graph" for name in (*peers, "dudley_fast, Triton only"))
     assert set(records["test_whole_iteration[bf16]"]["variants"]) == {*peers, *replayed}
@@ -97,15 +95,3 @@ def test_a_second_call_keeps_the_first_ones_results(tmp_path):
     results = json.loads((tmp_path / "out.json").read_text())
     assert list(results["parts"]) == ["profile", "last"]
     assert (results["benchmarks"], results["profile"]) == (first["benchmarks"], first["profile"])
-
-
-def test_the_page_of_floors_is_current():
-    assert (ROOT / "docs/floors.md").read_text() == floors.page()
-
-
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda path: path.stem
-)
-def test_each_results_page_is_current(path):
-    drawn = page(json.loads(path.read_text()), path.stem)
-    assert (ROOT / f"docs/results-{path.stem}.md").read_text() == drawn

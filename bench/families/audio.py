@@ -88,3 +88,50 @@ class Committee(nn.ModuleList):
     def forward(self, x: Tensor) -> LogitsAndFeatures:
         logits, features = zip(*[critic(x) for critic in self], strict=True)
         return torch.cat(logits, 1), [value for group in features for value in group]
+
+
+class DilatedBlock(nn.Module):
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+
+        def conv(dilation: int) -> nn.Module:
+            padding = dilation * (kernel - 1) // 2
+            return nn.utils.weight_norm(nn.Conv1d(width, width, kernel, 1, padding, dilation))
+
+        self.dilated = nn.ModuleList(map(conv, (1, 3, 5)))
+        self.plain = nn.ModuleList(map(conv, (1, 1, 1)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for dilated, plain in zip(self.dilated, self.plain, strict=True):
+            x = x + plain(F.leaky_relu(dilated(F.leaky_relu(x, 0.1)), 0.1))
+        return x
+
+
+class Vocoder(nn.Module):
+    """From mel spectrograms to sound. The defaults are the sizes of HiFi-GAN's V1 generator."""
+
+    def __init__(
+        self,
+        width: int = 512,
+        rates: tuple[int, ...] = (8, 8, 2, 2),
+        kernels: tuple[int, ...] = (3, 7, 11),
+    ) -> None:
+        super().__init__()
+        self.first = nn.utils.weight_norm(nn.Conv1d(80, width, 7, padding=3))
+        self.upsamplers, self.stages = nn.ModuleList(), nn.ModuleList()
+        for rate in rates:
+            width //= 2
+            upsampler = nn.ConvTranspose1d(2 * width, width, 2 * rate, rate, rate // 2)
+            self.upsamplers.append(nn.utils.weight_norm(upsampler))
+            self.stages.append(nn.ModuleList(DilatedBlock(width, kernel) for kernel in kernels))
+        self.last = nn.utils.weight_norm(nn.Conv1d(width, 1, 7, padding=3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for upsampler, blocks in zip(self.upsamplers, self.stages, strict=True):
+            x = upsampler(F.leaky_relu(x, 0.1))
+            total = blocks[0](x)
+            for block in blocks[1:]:
+                total += block(x)
+            x = total / len(blocks)
+        return torch.tanh(self.last(F.leaky_relu(x)))

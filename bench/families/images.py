@@ -78,3 +78,19 @@ class ResidualCritic(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.trunk(x).view(x.shape[0], -1)).squeeze(1)
+
+
+class BatchNormGenerator(nn.Module):
+    """DCGAN's for 64 x 64 images, with its layers inside a module, as people write it."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for a, b in pairwise([100, 8 * width, 4 * width, 2 * width, width]):
+            conv = nn.ConvTranspose2d(a, b, 4, *((2, 1) if layers else ()), bias=False)
+            layers += [conv, nn.BatchNorm2d(b), nn.ReLU(inplace=True)]
+        last = nn.ConvTranspose2d(width, 3, 4, 2, 1, bias=False)
+        self.main = nn.Sequential(*layers, last, nn.Tanh())
+
+    def forward(self, noise: Tensor) -> Tensor:
+        return self.main(noise)

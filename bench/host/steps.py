@@ -13,7 +13,7 @@ from ..families import FAMILIES
 from ..racing.variants import stock, stock_critic_loss
 from ..sweep.layers import Layer
 from ..sweep.work import drop_in, stock_model
-from ..work.other_models import least_squares
+from ..work.critics import least_squares
 
 
 class Step(NamedTuple):

@@ -1,25 +1,41 @@
-"""Draws a results file as a docs page and its plot.
+"""Writes the docs' figures from the results files.
 
-python -m bench.publish bench/results/h100.json     # writes docs/results-h100.md and .png
+python -m bench.publish                             # the README's, and those of docs/codebases.md
+python -m bench.publish bench/results/h100.json     # also docs/results-h100.md and its plot
 """
 
 import argparse
 import json
 from pathlib import Path
 
+from .blocks import pages_with_blocks
 from .page import page, plot
+
+ROOT = Path(__file__).parents[2]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[2] / "docs")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("results", type=Path, nargs="?")
+    parser.add_argument("--docs", type=Path, help="write only the results page, into this folder")
     args = parser.parse_args()
-    results, name = json.loads(args.results.read_text()), args.results.stem
-    if not results["benchmarks"]:
-        parser.error(f"{args.results} holds no benchmarks")
-    plot(results, args.docs / f"results-{name}.png")
-    (args.docs / f"results-{name}.md").write_text(page(results, name))
+    try:
+        pages = {} if args.docs else pages_with_blocks(ROOT)
+        results = args.results and json.loads(args.results.read_text())
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if args.results:
+        if not results.get("benchmarks"):
+            parser.error(f"{args.results} holds no benchmarks")
+        docs, name = args.docs or ROOT / "docs", args.results.stem
+        plot(results, docs / f"results-{name}.png")
+        pages[docs / f"results-{name}.md"] = page(results, name)
+    elif args.docs:
+        parser.error("--docs needs a results file")
+    for path, text in pages.items():
+        path.write_text(text)
 
 
 if __name__ == "__main__":

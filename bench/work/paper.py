@@ -187,7 +187,7 @@ def iteration(setting: Setting, size: int = 64, width: int = 32, batch: int = 64
     images = torch.randint(256, (batch, 3, size, size), dtype=torch.uint8, device=device)
 
     def ours() -> Work:
-        recipe = Recipe(precision="bf16" if half else "fp32")
+        recipe = Recipe(average=0, precision="bf16" if half else "fp32")
         trainer = Trainer(*copy.deepcopy(networks), recipe, graph=False)
         return lambda: [trainer.step(images).loss, trainer.generator[2].weight.grad]
 

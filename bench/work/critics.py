@@ -16,6 +16,7 @@ from .paper import with_grads
 
 ScoresAndR1 = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
 LAZY_INTERVAL = 16
+FAMILY_SECONDS = 4
 
 
 def least_squares(critic: nn.Module, real: Tensor, fake: Tensor, *_: ScoresAndR1) -> Tensor:
@@ -90,7 +91,7 @@ def family_step(name: str, setting: Setting) -> Case:
     )
     if "scale" in name and real.is_cpu:  # 1-D weights have no other layout
         del case.variants["channels-last"]
-    case.seconds = 5
+    case.seconds = FAMILY_SECONDS
     return case
 
 
