@@ -47,10 +47,17 @@ class Turns:
         clock: Clock = time.perf_counter,
     ) -> None:
         self.works, self.device, self.clock = works, device, clock
-        once = {name: seconds_per_call(work, 1, device, clock) for name, work in works.items()}
+        once = {name: self.rough_seconds(work) for name, work in works.items()}
         self.calls = {name: math.ceil(turn_seconds / each) for name, each in once.items()}
         self.round_seconds = sum(self.calls[name] * each for name, each in once.items())
         self.times: dict[str, list[float]] = {name: [] for name in works}
+
+    def rough_seconds(self, work: Work) -> float:
+        """The least of a few calls, because a short work's first ones can take far longer."""
+        times: list[float] = []
+        while len(times) < 5 and sum(times) < 0.05:
+            times.append(seconds_per_call(work, 1, self.device, self.clock))
+        return min(times)
 
     def rounds_in(self, seconds: float) -> int:
         return max(FEWEST_ROUNDS, min(MOST_ROUNDS, round(seconds / self.round_seconds)))

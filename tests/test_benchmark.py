@@ -221,8 +221,9 @@ def test_turns_alternate_and_give_the_time_of_one_call():
     calls = []
     works = {"a": lambda: calls.append("a"), "b": lambda: calls.append("bb")}
     turns = measuring.Turns(works, CPU, turn_seconds=2, clock=lambda: len("".join(calls)))
+    calls.clear()
     turns.run(2)
-    assert calls[2:] == ["a", "a", "bb"] * 2
+    assert calls == ["a", "a", "bb"] * 2
     assert turns.medians() == {"a": 1, "b": 2}
 
 

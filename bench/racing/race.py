@@ -57,9 +57,9 @@ def distance(results: Sequence[Tensor], expected: Sequence[Tensor], each: bool) 
     )
 
 
-def settle(work: Work, device: torch.device) -> None:
-    """Call `work` until its kernels are tuned, and its graph is captured."""
-    for _ in range(WARM_UP_CALLS + 2 if device.type == "cuda" else 0):
+def settle(work: Work) -> None:
+    """Call `work` until its kernels are tuned, its passes are bound, and its graph is captured."""
+    for _ in range(WARM_UP_CALLS + 2):
         work()
 
 
@@ -71,18 +71,17 @@ def prepare(
     works, errors, failures, expected = {}, {}, {}, None
     for name, build in case.variants.items():
         try:
-            if name == OURS:
-                settle(build(), setting.device)  # so that the kernels checked are those timed
             work = build()
-            for _ in range(WARM_UP_CALLS * case.one_layer):  # it has no state to disturb
-                work()
+            # So that what is checked is what is timed. Copies share their kernels and bindings.
+            if name == OURS or (OURS in name and case.one_layer):
+                settle(work if case.stateless else build())
             results = first_results(work)
             expected = results if expected is None else expected
             error = distance(results, expected, case.one_layer)
             right = error < PARITY_LIMITS[setting.precision]
             assert right or name in case.inexact, f"{name} is {error:.2g} from eager"
             if "graph" in name:
-                settle(work, setting.device)
+                settle(work)
             elif setting.device.type == "cuda":
                 work()
             works[name], errors[name] = work, error

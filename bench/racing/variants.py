@@ -32,7 +32,8 @@ class Case:
     apart: str = ""  # a table of its own: "scaling" or "approximations"
     steps: dict[str, int] = field(default_factory=dict)  # where one call holds several
     turn_seconds: float = 0.02  # a variant's turn repeats its call for at least this long
-    one_layer: bool = False  # its results are checked warm, and one by one
+    stateless: bool = False  # every call gives the same results
+    one_layer: bool = False  # its results are checked one by one, and warm on every back end
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ CALLS = 3
 
 def profile(case: Case, device: torch.device) -> list[dict[str, Any]]:
     work = case.variants[OURS]()
-    settle(work, device)
+    settle(work)
     wait(device)
     with torch.profiler.profile() as profiler:
         for _ in range(CALLS):

@@ -135,4 +135,12 @@ def case_of(trial: Trial, setting: Setting) -> Case:
             for name, peer in peers.items()
         }
     variants = {**peers, OURS: partial(build, True)}
-    return Case(str(trial), layer.batch, variants, seconds=0.25, turn_seconds=0.004, one_layer=True)
+    return Case(
+        str(trial),
+        layer.batch,
+        variants,
+        seconds=0.25,
+        turn_seconds=0.004,
+        stateless=True,
+        one_layer=True,
+    )

@@ -91,7 +91,7 @@ def family_step(name: str, setting: Setting) -> Case:
     )
     if "scale" in name and real.is_cpu:  # 1-D weights have no other layout
         del case.variants["channels-last"]
-    case.seconds = FAMILY_SECONDS
+    case.seconds, case.stateless = FAMILY_SECONDS, "scale" not in name  # spectral norm keeps state
     return case
 
 

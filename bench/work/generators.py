@@ -47,5 +47,5 @@ def generator_step(name: str, setting: Setting) -> Case:
     case = line_up(name, len(source), setting, ours, theirs, full=on_gpu)
     if source.ndim == 3 and not on_gpu:  # 1-D weights have no other layout
         del case.variants["channels-last"]
-    case.seconds = FAMILY_SECONDS
+    case.seconds, case.stateless = FAMILY_SECONDS, True
     return case

@@ -153,7 +153,7 @@ def scaling(setting: Setting, size: int = 64, width: int = 32, batch: int = 64) 
     others = {f"{OURS}, one thread": on_one_thread, f"{OURS}, 10 x the batch": large[OURS]}
     variants = {OURS: small[OURS], **others}
     return Case(
-        "Scaling of the critic step with R1", batch, variants, 9, list(others)[1:], "scaling"
+        "Scaling of the critic step with R1", batch, variants, 4, list(others)[1:], "scaling"
     )
 
 
