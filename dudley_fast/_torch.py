@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Function, forward_ad
-from torch.utils import _pytree
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils import _python_dispatch, _pytree
 
 # Tracers and transforms, under which no Function of ours may run.
 jit_tracing_state = torch._C._get_tracing_state
@@ -88,3 +90,110 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+# Modes, which may replace any op.
+DispatchMode = _python_dispatch.TorchDispatchMode
+function_mode_count = torch._C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
+
+# A module's own tables, by their keys in its `__dict__`. Nothing public lists its hooks.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+PRE_HOOKS, FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+LATER_HOOKS = FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks"
+children_of, pre_hooks_of = attrgetter(CHILDREN), attrgetter(PRE_HOOKS)
+later_hooks_of, load_hooks_of = attrgetter(*LATER_HOOKS), attrgetter("_load_state_dict_pre_hooks")
+has_global_hooks = nn.modules.module._has_any_global_hook
+
+# The methods that a module's call passes through, and others that a subclass may take over.
+CALL_WITH_HOOKS, CONV_FORWARD = "_call_impl", "_conv_forward"
+LOAD_STATE, REPLICATE = "_load_from_state_dict", "_replicate_for_data_parallel"
+# Torch calls this in place of a module's hooks and `forward`, and leaves it out of copies.
+CALL_OVERRIDE = "_compiled_call_impl"
+COMPILED_MODULE, IS_REPLICA = "_orig_mod", "_is_replica"  # of `torch.compile`; of DataParallel
+
+
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+# The norms, as graphs and modules hold them.
+WEIGHT_NORM, OLD_KEYS_HOOK = "_weight_norm", "_weight_norm_compat_hook"
+weight_norm = torch._weight_norm
+WeightNormStep, SpectralNormStep = parametrizations._WeightNorm, parametrizations._SpectralNorm
+pruned_name = attrgetter("_tensor_name")
+
+
+def reparametrize(module: nn.Module, names: Sequence[str]) -> None:
+    """Gives a module that holds parametrizations the class that runs them."""
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+
+
+def tensor_without_memory(kind: type[Tensor], like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+
+
+# What Dynamo's graphs hold.
+nn_builtins = torch._C._nn
+set_grad_enabled = torch._C._set_grad_enabled
+Overload, HigherOrderOperator = torch._ops.OpOverload, torch._ops.HigherOrderOperator
+arguments_of_overload = attrgetter("_schema.arguments")
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Fake and meta tensors have no address to tell their storages apart by."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def size_at_capture(size: torch.SymInt) -> int:
+    """`int` would pin a size that varies."""
+    return int(size.node.hint or 0)
+
+
+def validates_distributions() -> bool:
+    return torch.distributions.Distribution._validate_args
+
+
+never_compiled = _disable_dynamo  # `torch.compiler.disable` would load Dynamo on import
+WRAPPED_CALLBACK = "_torchdynamo_orig_backend"
+
+
+class Dynamo(NamedTuple):
+    """The parts that `capture/tracing.py` sets up, and that `capture/meaning.py` steps into."""
+
+    optimize: Any
+    configured: Any
+    lock: Any
+    unsupported: Any
+    guards: Any
+    attribute_source: Any
+    variable: Any
+    constant: Any
+    # Each is a class with one of its methods.
+    reads_a_value: tuple[type, str]
+    calls_numpy: tuple[type, str]
+    calls_a_wrapper: tuple[type, str]
+
+
+def dynamo() -> Dynamo:
+    """Loading it takes seconds, and loads Triton."""
+    from torch._dynamo import config, convert_frame, exc, guards, optimize, source, variables
+
+    return Dynamo(
+        optimize,
+        config.patch,
+        convert_frame.compile_lock,
+        exc.Unsupported,
+        guards.GuardBuilder,
+        source.AttrSource,
+        variables.VariableTracker.build,
+        variables.ConstantVariable.create,
+        (variables.builder.VariableBuilder, "_wrap"),
+        (variables.misc.NumpyVariable, "call_function"),
+        (variables.functions.WrapperUserFunctionVariable, "call_function"),
+    )
+
+
+forget_compiled = torch._C._dynamo.eval_frame.reset_code

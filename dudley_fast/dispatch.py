@@ -1,7 +1,6 @@
 """From a plan and its operands to a Function: autocast, binding, and what plain PyTorch serves."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +17,9 @@ from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
 from .backends import backend_for, forced_name
 from .binding import Binding, Bindings
 from .layout import as_images, from_images, image_size, looks_planar, memory_format
-from .plan.plans import Output, Plan, plan_of
-from .plan.steps import ConvStep, UpsamplingStep
-from .specs import Layer, Upsampler
+from .plan.plans import Plan
+from .plan.steps import UpsamplingStep
+from .specs import Layer
 
 __all__ = ["SharedWeights", "is_traced", "run_plan", "run_trunk", "scores_and_r1_of_plan"]
 
@@ -165,37 +164,3 @@ def run_trunk(
         binding = FORWARD_PASSES.add(key, tensors, trunk)
     y: Tensor = apply_upsampling(binding, statistics, x, *parameters)
     return y
-
-
-def plan_and_parameters(
-    layers: Sequence[Layer], output: Output, from_outside: bool = True
-) -> tuple[Plan, list[Tensor]]:
-    steps = tuple(ConvStep(s, slope, g is not None, b is not None) for s, slope, _, g, b in layers)
-    parameters = [tensor for layer in layers for tensor in layer[2:] if tensor is not None]
-    return plan_of(steps, (output,), from_outside), parameters
-
-
-def run_layers(
-    x: Tensor,
-    layers: Sequence[Layer],
-    planar_output: bool,
-    escapes: bool = True,
-    unit: Tensor | None = None,
-    from_outside: bool = True,
-) -> Tensor:
-    output = Output(len(layers) - 1, 4, planar_output, escapes)
-    plan, parameters = plan_and_parameters(layers, output, from_outside)
-    return run_plan(plan, x, parameters, unit)[0]
-
-
-def upsample(x: Tensor, blocks: Sequence[Upsampler], planar: bool) -> Tensor:
-    steps, size = [], (x.shape[2], x.shape[3])
-    for layer, after, norm in blocks:
-        least = layer.geometry.transposed_size(size, (0, 0))
-        extra, size = (after[0] - least[0], after[1] - least[1]), after
-        steps.append(
-            UpsamplingStep(layer.geometry, extra, layer.slope, *(norm[5:] if norm else ()))
-        )
-    norms: list[Any] = [block.norm for block in blocks if block.norm]
-    parameters = [block.layer.v for block in blocks] + [t for norm in norms for t in norm[:2]]
-    return run_trunk(tuple(steps), x, parameters, [t for norm in norms for t in norm[2:5]], planar)

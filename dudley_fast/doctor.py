@@ -3,6 +3,7 @@
 import copy
 import platform
 from importlib import metadata
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from . import DudleyLoss, WNConv2d, __version__, benchmark, models, reference, use_backend
 from .backends.choice import NAMES, why_not
 from .backends.cpu.backend import load_cpu_extension
-from .capture.runs import whole_critic
 from .specs import Objective
 
 # Of the whole gradient, against float64. Rounding flips a few activations, which dominates; a
@@ -30,6 +30,14 @@ def versions() -> dict[str, str]:
     }
 
 
+def on_stock_ops(layers: Any, x: Tensor) -> Tensor:
+    for layer in layers:
+        weight = reference.weight_norm(layer.weight_v, layer.weight_g)
+        x = torch.conv2d(x, weight, layer.bias, layer.stride, layer.padding)
+        x = reference.activated(x, layer.negative_slope)
+    return x
+
+
 def flat_grads(loss: Tensor, critic: nn.Module) -> Tensor:
     grads = torch.autograd.grad(loss, list(critic.parameters()))
     return torch.cat([grad.flatten() for grad in grads]).cpu().double()
@@ -47,10 +55,8 @@ def gradient_error(backend: str, device: torch.device, dtype: torch.dtype) -> fl
         real, fake = torch.randn(2, 4, 3, 16, 16).to(dtype)
 
     exact = copy.deepcopy(critic).double()
-    run = whole_critic(exact, real.double())
-    assert run is not None
-    scores, r1 = reference.scores_and_r1(lambda x: reference.stack(x, run.layers), real.double())
-    fake_scores = reference.stack(fake.double(), run.layers)
+    scores, r1 = reference.scores_and_r1(lambda x: on_stock_ops(exact, x), real.double())
+    fake_scores = on_stock_ops(exact, fake.double())
     terms = reference.critic_loss(
         scores, fake_scores, r1, 1.0, Objective("linear", 0.5, 1, 1, "rms")
     )

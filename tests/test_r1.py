@@ -108,7 +108,7 @@ def hooked(module):
     return module
 
 
-OUTSIDERS = {
+MIDDLES = {
     "batch norm": lambda: nn.BatchNorm2d(4),
     "smooth": nn.SiLU,
     "negative slope": lambda: nn.LeakyReLU(-0.5),
@@ -123,12 +123,12 @@ OUTSIDERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*OUTSIDERS, "logit map"])
-def test_other_critics_are_not_taken_for_chains_and_match_autograd(name, x):
-    middle = [OUTSIDERS[name]()] if name in OUTSIDERS else []
+@pytest.mark.parametrize("name", [*MIDDLES, "logit map"])
+def test_only_chains_are_taken_for_chains_and_all_match_autograd(name, x):
+    middle = [MIDDLES[name]()] if name in MIDDLES else []
     first, last = df.WNConv2d(3, 4, 4, 2, 1), df.WNConv2d(4, 1, 4 if middle else 3)
     critic = df.accelerate(cases.shaken(nn.Sequential(first, *middle, nn.ReLU(), last)).double())
-    assert not is_closed_form(critic, x)
+    assert is_closed_form(critic, x) == (name in ("subclass", "other norm axis", "spectral norm"))
     twin = plain.twin(critic)
     if name == "hooked block":
         hooked(twin[1])

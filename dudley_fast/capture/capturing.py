@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
+from .. import _torch
+from . import coverage
 from .breaks import CaptureError
 from .graph import Program
 from .meaning import Watch
 from .pacing import Pace
 from .recognise import is_committee
-from .request import Finding, listener
+from .request import findings_so_far
 from .tracing import compiled_entry
 
 
 class Call(NamedTuple):
     owner: nn.Module  # layers are named from here
     capture: "Capture"
-    findings: list[Finding]
+    deferred_input: Tensor | None  # a chain on this input is to be handed back unrun
 
 
 current: ContextVar[Call] = ContextVar("dudley_fast_call")
@@ -30,19 +31,25 @@ class Postponed(Exception):
     """The call fits no graph, and none is to be captured now. Nothing has run yet."""
 
 
-def rewrite(captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def rewrite(captured: GraphModule, inputs: Sequence[Any], returned: int | None) -> Any:
     owner, capture, _ = current.get()
-    if listener() is not None:
+    if findings_so_far() is not None:
         name_modules(captured, owner)
     for node in captured.graph.nodes:
         if node.op == "call_method" and hasattr(Tensor, node.target):
             capture.watch.add(Tensor, node.target)
-    program = Program(captured, inputs)
+    program = Program(captured, captured.graph, inputs, returned)
     capture.is_idle = not (program.fuses or capture.pace.graphs)
     capture.pace.note_graph()
 
     def run(*inputs: Any) -> Sequence[Any]:
-        current.get().findings.append(program.finding)
+        owner, _, deferred_input = current.get()
+        if (findings := findings_so_far()) is not None:
+            findings.append((owner, program.finding))
+        if (tally := coverage.current.get()) is not None:
+            tally.add(*program.multiply_adds)
+        if (chain := program.chain) and inputs[chain.source] is deferred_input:
+            return chain.deferred(inputs)
         return program(*inputs)
 
     return run
@@ -79,9 +86,12 @@ class Capture:
         self.is_idle = False  # it had nothing to fuse
 
     def __call__(
-        self, owner: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+        self, owner: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, defers: bool
     ) -> Any:
-        """`function(*args, **kwargs)`, or else `Postponed` or `CaptureError`."""
+        """`function(*args, **kwargs)`, or else `Postponed` or `CaptureError`.
+
+        If the caller `defers`, it may get a `Chain` on the argument after the module.
+        """
         pace = self.pace
         pace.note_call((*args, *kwargs.values()))
         if pace.by_members:
@@ -94,14 +104,12 @@ class Capture:
             self.compiled = compiled_entry(rewrite, self.watch, before_capture)
         if not args:
             function, args = by_keywords, (function,)
-        token = current.set(call := Call(owner, self, []))
+        token = current.set(Call(owner, self, args[1] if defers else None))
         try:
             result = self.compiled(args[0], function, args[1:], kwargs)
         finally:
             current.reset(token)
         self.is_idle |= not pace.graphs
-        if (heard := listener()) is not None:
-            heard += [(owner, finding) for finding in call.findings]
         return result
 
 
@@ -115,7 +123,7 @@ def captured_graph(model: nn.Module, x: Tensor) -> Captured:
     """The graph of one call, hooks and all. It is run once."""
     calls = []
 
-    def keep(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    def keep(graph: GraphModule, examples: Sequence[Any], _: int | None) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
             calls.append((graph, inputs, graph(*inputs)))
             return calls[-1][2]
@@ -130,7 +138,9 @@ def captured_graph(model: nn.Module, x: Tensor) -> Captured:
         raise CaptureError(error) from error
     graph, inputs, outputs = calls.pop()  # Dynamo keeps `keep` for good
     places = {id(output): k for k, output in enumerate(outputs)}
-    return Captured(graph, inputs, [places[id(y)] for y in tree_leaves(result) if id(y) in places])
+    return Captured(
+        graph, inputs, [places[id(y)] for y in _torch.tree_leaves(result) if id(y) in places]
+    )
 
 
 def called_on_a_copy(model: nn.Module, x: Tensor) -> Any:

@@ -9,6 +9,9 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import repeat
+from operator import attrgetter, is_
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -17,6 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from .. import _torch
+from .lazy_weight import LazyWeight
 
 # What these modules answer differs from one call to the next.
 FICKLE_MODULES = {
@@ -27,7 +33,8 @@ FICKLE_MODULES = {
 }
 # These cache pure functions only.
 TRUSTED_CACHES = ("torch", "einops", "dudley_fast")
-CALLS = ("__call__", "_call_impl")  # which Dynamo steps over
+CALLS = ("__call__", _torch.CALL_WITH_HOOKS)  # which Dynamo steps over
+CODE = attrgetter("__code__")
 NUMPY_NUMBERS = (np.float64, np.float32, np.int64, np.int32)
 NUMPY_REDUCTIONS = (np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
 
@@ -59,32 +66,40 @@ class Watch:
     """The functions that graphs have taken in, under the names by which Python finds them."""
 
     def __init__(self) -> None:
-        self.functions: dict[tuple[int, str], tuple[Any, str, Any, CodeType | None]] = {}
+        self.places: set[tuple[int, str]] = set()
+        self.owners: list[Any] = []
+        self.names: list[str] = []
+        self.functions: list[Any] = []
+        self.written_in_python: list[Any] = []
+        self.code: list[CodeType] = []
 
     def add(self, owner: Any, name: str) -> None:
-        function = getattr(owner, name)
-        self.functions[id(owner), name] = owner, name, function, getattr(function, "__code__", None)
+        if (id(owner), name) in self.places:
+            return
+        self.places.add((id(owner), name))
+        self.owners.append(owner)
+        self.names.append(name)
+        self.functions.append(function := getattr(owner, name))
+        if hasattr(function, "__code__"):
+            self.written_in_python.append(function)
+            self.code.append(function.__code__)
 
     def holds(self) -> bool:
-        for owner, name, function, code in self.functions.values():
-            now: Any = getattr(owner, name, None)
-            if (now is not function and now != function) or (
-                code is not None and now.__code__ is not code
-            ):
-                return False
-        return True
+        now = [*map(getattr, self.owners, self.names, repeat(None))]
+        return now == self.functions and all(map(is_, map(CODE, self.written_in_python), self.code))
 
 
 class Trace:
     """What Dynamo met in one frame."""
 
     def __init__(self) -> None:
+        self.dynamo = _torch.dynamo()
         self.objection: Exception | None = None
         self.values: list[Any] = []
         self.code: list[CodeType] = []
 
     def refuse(self, reason: str) -> NoReturn:
-        error = torch._dynamo.exc.Unsupported(reason)
+        error = self.dynamo.unsupported(reason)
         self.objection = self.objection or error  # Dynamo may catch it and go on
         raise error
 
@@ -93,11 +108,21 @@ class Trace:
         if reason := objection_to(value):
             self.refuse(reason)
         if type(value) in NUMPY_NUMBERS and value == value:
-            builder.install_guards(torch._dynamo.guards.GuardBuilder.EQUALS_MATCH)
-            return torch._dynamo.variables.ConstantVariable.create(value.item())
+            builder.install_guards(self.dynamo.guards.EQUALS_MATCH)
+            return self.dynamo.constant(value.item())
+        if type(value) is LazyWeight:
+            return self.traced_weight(builder, value)
         self.code = builder.tx.output.tracing_context.traced_code
         self.values.append(value)
         return original(builder, value)
+
+    def traced_weight(self, builder: Any, weight: LazyWeight) -> Any:
+        """For code that reads a layer's `.weight` before it calls the layer."""
+        builder.install_guards(self.dynamo.guards.TYPE_MATCH)
+        variable = partial(self.dynamo.variable, builder.tx)
+        source = partial(self.dynamo.attribute_source, builder.source)
+        arguments = [variable(weight.v, source("v")), variable(weight.g, source("g")), variable(0)]
+        return variable(_torch.weight_norm).call_function(builder.tx, arguments, {})
 
     def call_wrapper(self, original: Callable[..., Any], variable: Any, *call: Any) -> Any:
         function = variable.wrapper_obj
@@ -115,7 +140,7 @@ class Trace:
         if is_pure and not kwargs and all(arg.is_python_constant() for arg in args):
             result = function(*(arg.as_python_constant() for arg in args))
             if type(result) in NUMPY_NUMBERS:
-                return torch._dynamo.variables.ConstantVariable.create(result.item())
+                return self.dynamo.constant(result.item())
         return original(variable, tx, args, kwargs)
 
     def add_to(self, watch: Watch) -> None:
@@ -161,18 +186,11 @@ def routed(owner: type, name: str, detour: Callable[..., Any]) -> Iterator[None]
 @contextmanager
 def faithful_trace(watch: Watch) -> Iterator[None]:
     """Dynamo is changed only while this holds its lock, so no other compilation sees it."""
-    from torch._dynamo.convert_frame import compile_lock
-    from torch._dynamo.variables.builder import VariableBuilder
-    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
-    from torch._dynamo.variables.misc import NumpyVariable
-
     trace = Trace()
-    with compile_lock, ExitStack() as stack:
-        stack.enter_context(routed(VariableBuilder, "_wrap", trace.wrap))
-        stack.enter_context(routed(NumpyVariable, "call_function", trace.call_numpy))
-        stack.enter_context(
-            routed(WrapperUserFunctionVariable, "call_function", trace.call_wrapper)
-        )
+    with trace.dynamo.lock, ExitStack() as stack:
+        stack.enter_context(routed(*trace.dynamo.reads_a_value, trace.wrap))
+        stack.enter_context(routed(*trace.dynamo.calls_numpy, trace.call_numpy))
+        stack.enter_context(routed(*trace.dynamo.calls_a_wrapper, trace.call_wrapper))
         try:
             yield
         finally:

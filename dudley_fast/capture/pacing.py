@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .request import saving_hooks
+from .._torch import saving_hooks
 
 MAX_GRAPHS = 32
 # A graph for the first length, one for any length, and one for the other side of a branch.

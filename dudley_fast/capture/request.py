@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._torch import saving_hooks
 from ..backends import backend_name
-from ..specs import Layer
+from ..plan.geometry import Geometry
 
 
 class LayerReport(NamedTuple):
@@ -47,10 +48,6 @@ class Request(NamedTuple):
 current: ContextVar[Request | None] = ContextVar("dudley_fast_request", default=None)
 
 
-def saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
 @contextmanager
 def input_gradient_to_follow(
     findings: list[tuple[nn.Module, Finding]] | None = None,
@@ -70,19 +67,29 @@ def wants_closed_form() -> bool:
     )
 
 
-def listener() -> list[tuple[nn.Module, Finding]] | None:
+def findings_so_far() -> list[tuple[nn.Module, Finding]] | None:
+    """None unless `explain` is asking."""
     request = current.get()
     return request and request.findings
 
 
-def fused_report(name: str, layer: Layer, dtype: torch.dtype, gain: float = 1) -> LayerReport:
-    geometry, slope, v, g, bias = layer
+def fused_report(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    geometry: Geometry,
+    weight_ndim: int,
+    slope: float | None,
+    normed: bool = False,
+    biased: bool = False,
+    gain: float = 1,
+) -> LayerReport:
     parts = {
-        "weight norm": g is not None,
-        {2: "linear", 3: "conv1d", 4: "conv2d"}[v.ndim]: True,
-        "bias": bias is not None,
+        "weight norm": normed,
+        {2: "linear", 3: "conv1d", 4: "conv2d"}[weight_ndim]: True,
+        "bias": biased,
         f"LeakyReLU({slope})" if slope else "ReLU": slope is not None,
         "gain": gain != 1,
     }
     work = " + ".join(part for part, present in parts.items() if present)
-    return LayerReport(name, work, None, backend_name(v.device, dtype, geometry))
+    return LayerReport(name, work, None, backend_name(device, dtype, geometry))

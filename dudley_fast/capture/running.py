@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _has_any_global_hook
 
+from .. import _torch
 from ..dispatch import is_traced
+from . import coverage
 from .breaks import FRAMEWORK, CaptureError
 from .capturing import Capture, Postponed
 from .recognise import (
@@ -18,18 +19,17 @@ from .recognise import (
     has_stock_convs,
     is_accelerated,
     is_bare,
-    is_plain_sequence,
     may_fuse,
     original_class,
 )
-from .request import Break, Finding, listener
-from .runs import longest_run
-from .sequential import execute, needs_no_capture, report, run_sequence
+from .request import Break, Finding, findings_so_far
 from .splitting import Source, source_of, split
+from .written import run_in_stretches, run_without_capture
 
 CAPTURE = "_dudley_fast_capture"
-# Torch calls this in place of a module's hooks and `forward`, and leaves it out of copies.
-ROUTE = "_compiled_call_impl"
+OWN_FORWARD = "_dudley_fast_forward"  # an accelerated class's, whatever is patched over it
+ROUTE = _torch.CALL_OVERRIDE
+LAYERS = nn.Conv1d, nn.Conv2d, nn.Linear
 
 
 class Runner:
@@ -42,9 +42,9 @@ class Runner:
         self.in_pieces: Callable[..., Any] | None = None
         self.cause: Break | None = None
 
-    def __call__(self, owner: nn.Module, args: Any, kwargs: Any) -> Any:
+    def __call__(self, owner: nn.Module, args: Any, kwargs: Any, defers: bool = False) -> Any:
         try:
-            return self.capture(owner, self.function, args, kwargs)
+            return self.capture(owner, self.function, args, kwargs, defers)
         except Postponed as postponed:
             failed = False
             if self.cause is None:
@@ -55,16 +55,16 @@ class Runner:
             self.cause = error.as_break(self.place())
             route_children(owner)
             self.in_pieces = self.in_pieces or self.cut(owner, error)
-        if (heard := listener()) is not None:
-            heard.append((owner, self.finding(owner, self.cause)))
+        if (findings := findings_so_far()) is not None:
+            findings.append((owner, self.finding(owner, self.cause)))
         result = self.without_a_graph(args, kwargs)
         if failed:  # only now, because bad input fails the capture too
             self.capture.pace.failed = True
         return result
 
     def without_a_graph(self, args: Any, kwargs: Any) -> Any:
-        if self.function is nn.Sequential.forward and is_sequence_call(args[0], args[1:], kwargs):
-            return run_sequence(*args)
+        if is_sequence_call(self.function, args[1:], kwargs):
+            return run_in_stretches(*args)
         return (self.in_pieces or self.function)(*args, **kwargs)
 
     def place(self) -> tuple[str, int]:
@@ -131,16 +131,19 @@ class Runners:
 
     def __init__(self) -> None:
         self.by_mode: dict[tuple[bool, bool], Runner] = {}
+        self.is_counted = False  # whether a call's fused share has been looked at
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def run(self, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        is_sequence = forward is not whole_call and is_sequence_call(model, args, kwargs)
-        if is_sequence and (work := needs_no_capture(model, args[0])):
-            return work()
+    def run(
+        self, model: nn.Module, forward: Any, args: Any, kwargs: Any, defers: bool = False
+    ) -> Any:
+        is_sequence = is_sequence_call(forward, args, kwargs)
+        if is_sequence and (y := run_without_capture(model, args[0])) is not None:
+            return y
         if cannot_capture(model):
-            return run_sequence(model, args[0]) if is_sequence else forward(model, *args, **kwargs)
+            return (run_in_stretches if is_sequence else forward)(model, *args, **kwargs)
         mode = model.training, torch.is_grad_enabled()
         runner = self.by_mode.get(mode)
         if (
@@ -154,32 +157,50 @@ class Runners:
             self.by_mode[mode] = runner
         if runner.capture.is_idle and isinstance(self, Route):
             return forward(model, *args, **kwargs)
-        return runner(model, (model, *args), kwargs)
+        return runner(model, (model, *args), kwargs, defers)
 
 
-def is_sequence_call(model: nn.Module, args: Any, kwargs: Any) -> bool:
-    return len(args) == 1 and not kwargs and is_plain_sequence(model, ignore_hooks=True)
+def is_sequence_call(forward: Any, args: Any, kwargs: Any) -> bool:
+    return forward is nn.Sequential.forward and len(args) == 1 and not kwargs
 
 
 def cannot_capture(model: nn.Module) -> bool:
     """Dynamo stands aside for dispatch modes, has no guard on global hooks, and is not made for
     DataParallel's threads."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or _has_any_global_hook()
+        _torch.dispatch_mode_count()
+        or _torch.has_global_hooks()
         or not has_stock_convs()
-        or "_is_replica" in vars(model)
+        or _torch.IS_REPLICA in vars(model)
     )
 
 
-def fused_forward(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def fused_forward(
+    model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, defers: bool = False
+) -> Any:
     if (runners := vars(model).get(CAPTURE)) is None:
         runners = vars(model)[CAPTURE] = Runners()
-    return runners.run(model, forward, args, kwargs)
+    if runners.is_counted or cannot_capture(model) or not coverage.is_of_interest(model):
+        return runners.run(model, forward, args, kwargs, defers)
+    with coverage.warning_if_low(model):
+        result = runners.run(model, forward, args, kwargs, defers)
+        runners.is_counted = True
+    return result
 
 
-def whole_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+def call_or_defer(critic: Any, x: Any, args: Any, kwargs: Any) -> Any:
+    """`critic(x, *args, **kwargs)`, or a `Chain` if its graph is one and no code stands between."""
+    kind: Any = type(critic)
+    if (
+        "accelerates" in vars(kind)
+        and kind.forward is getattr(kind, OWN_FORWARD)
+        and kind.__call__ is nn.Module.__call__
+        and has_stock_call(critic)
+        and is_bare(critic)
+        and getattr(critic, ROUTE) is None
+    ):
+        return fused_forward(critic, kind.accelerates.forward, (x, *args), kwargs, defers=True)
+    return critic(x, *args, **kwargs)
 
 
 class Route(Runners):
@@ -192,18 +213,29 @@ class Route(Runners):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
         if is_traced():
-            return module._call_impl(*args, **kwargs)
-        if len(args) == 1 and not kwargs and (run := longest_run([module], args[0])):
-            report(module, [module], run.layers, args[0], reason="it is a layer by itself")
-            return execute(run, args[0])
+            return _torch.call_with_hooks(module, *args, **kwargs)
+        is_layer = isinstance(module, LAYERS) and len(args) == 1 and not kwargs
+        if is_layer and (y := run_without_capture(module, args[0])) is not None:
+            return y
         only_forward = is_bare(module) and has_stock_call(module)
-        forward = original_class(module).forward if only_forward else whole_call
+        forward = original_class(module).forward if only_forward else _torch.call_with_hooks
         return self.run(module, forward, args, kwargs)
 
 
-def route(module: nn.Module) -> None:
+class CountingRoute(Route):
+    """For a layer that no capture would change, but whose work counts in the fused share."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        y = _torch.call_with_hooks(module, *args, **kwargs)
+        if args and not is_traced():
+            coverage.note_call(module, args[0], y)
+        return y
+
+
+def route(module: nn.Module, kind: type[Route] = Route) -> None:
     if vars(module).get(ROUTE) is None:
-        vars(module)[ROUTE] = Route(module)
+        vars(module)[ROUTE] = kind(module)
 
 
 def unroute(module: nn.Module) -> None:
@@ -213,7 +245,8 @@ def unroute(module: nn.Module) -> None:
 
 def route_children(model: nn.Module) -> None:
     for child in model.children():
-        if "_orig_mod" not in child._modules and not isinstance(child, torch.jit.ScriptModule):
-            if may_fuse(child) and not is_accelerated(child):
-                route(child)
+        is_compiled = _torch.COMPILED_MODULE in _torch.children_of(child)
+        if not is_compiled and not isinstance(child, torch.jit.ScriptModule):
+            if not is_accelerated(child) and (may_fuse(child) or coverage.is_counted_alone(child)):
+                route(child, Route if may_fuse(child) else CountingRoute)
             route_children(child)

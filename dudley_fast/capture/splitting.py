@@ -148,12 +148,12 @@ class Cutter:
                 before = later | needed_by(statements[index:], set())
                 result += [
                     *self.piece(statements[start:index], before),
-                    self.kept(statement, after),
+                    self.left_in_place(statement, after),
                 ]
                 start = index + 1
         return result + self.piece(statements[start:], later)
 
-    def kept(self, statement: Any, later: set[str]) -> Any:
+    def left_in_place(self, statement: Any, later: set[str]) -> Any:
         statement = copy.copy(statement)
         if isinstance(statement, SIMPLE) and statement.value is not None:
             statement.value = self.around(statement.value)

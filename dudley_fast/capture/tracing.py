@@ -7,13 +7,15 @@ attribute, a mode or a hook has changed, and it replays the code's side effects.
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.distributions import Distribution
+from torch.fx import Graph, GraphModule
 
+from .. import _torch
 from .breaks import CaptureError
 from .meaning import Watch, faithful_trace
 
@@ -36,21 +38,47 @@ serial_numbers = itertools.count()
 
 
 def entry(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return forward(model, *args, **kwargs)
+    result = forward(model, *args, **kwargs)
+    return returned(result) if type(result) is torch.Tensor else result
+
+
+def returned(result: torch.Tensor) -> torch.Tensor:
+    """Marks the output that nothing takes but the caller. A side effect would have its own."""
+    return result
+
+
+def unmarked(graph: Graph) -> int | None:
+    """Removes the mark, and tells which output had it."""
+    for mark in graph.find_nodes(op="call_function", target=returned):
+        outputs = graph.output_node().args[0]
+        place = outputs.index(mark) if isinstance(outputs, tuple | list) else None
+        mark.replace_all_uses_with(mark.args[0])
+        graph.erase_node(mark)
+        return place
+    return None
 
 
 def compiled_entry(
-    backend: Callable[..., Any],
+    backend: Callable[[GraphModule, Sequence[Any], int | None], Callable[..., Any]],
     watch: Watch,
     before_capture: Callable[[], None] = lambda: None,
     dynamic: bool | None = None,
 ) -> Callable[..., Any]:
     """An `entry` with graphs of its own, which are right for as long as `watch` holds."""
+    validates = _torch.validates_distributions()
+    dynamo = _torch.dynamo()
     # Dynamo keeps graphs, limits and shape statistics by code object and by name.
     code = entry.__code__.replace(co_name=f"accelerated_{next(serial_numbers)}")
-    own_entry = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-    validates = Distribution._validate_args
-    context: Any = torch._dynamo.optimize(backend, nopython=True, dynamic=dynamic)
+    space = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch}
+    space["returned"] = torch.compiler.allow_in_graph(returned)
+    own_entry = FunctionType(code, space)
+
+    def without_the_mark(captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        place = unmarked(captured.graph)
+        captured.recompile()
+        return backend(captured, inputs, place)
+
+    context: Any = dynamo.optimize(without_the_mark, nopython=True, dynamic=dynamic)
     Distribution.set_default_validate_args(validates)  # which Dynamo turns off for the process
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE
         return entry
@@ -61,12 +89,12 @@ def compiled_entry(
             return convert(frame, *args)
         before_capture()
         try:
-            with torch._dynamo.config.patch(SETTINGS), faithful_trace(watch):
+            with dynamo.configured(SETTINGS), faithful_trace(watch):
                 return convert(frame, *args)
         except Exception as error:
             raise CaptureError(error) from error
 
-    on_miss._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    setattr(on_miss, _torch.WRAPPED_CALLBACK, convert)
     context.callback = on_miss
     compiled: Callable[..., Any] = context(own_entry)
     weakref.finalize(compiled, forget, own_entry).atexit = False
@@ -75,4 +103,4 @@ def compiled_entry(
 
 def forget(function: FunctionType) -> None:
     """Dynamo's cache lies outside the garbage collector's sight."""
-    torch._C._dynamo.eval_frame.reset_code(function.__code__)
+    _torch.forget_compiled(function.__code__)

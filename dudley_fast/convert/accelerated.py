@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
+from .. import _torch
+from ..capture.lazy_weight import LazyWeight
 from ..capture.recognise import is_accelerated, original_class
-from ..capture.running import CAPTURE, ROUTE, Route, fused_forward, route, unroute
+from ..capture.running import CAPTURE, OWN_FORWARD, ROUTE, Route, fused_forward, route, unroute
 from ..dispatch import is_traced
 from ..nn.keys import adopt_keys
 from ..nn.layers import WNLayer
@@ -43,6 +45,8 @@ def restore(model: Model) -> Model:
     for module in checked(model).modules():
         module.__class__ = restored_class(type(module))
         forget_graphs(module)
+        if type(weight := vars(module).get("weight")) is LazyWeight:
+            vars(module)["weight"] = weight.computed()
     return model
 
 
@@ -72,7 +76,7 @@ def forget_graphs(module: nn.Module) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")  # of `torch.compile`
+    inner = _torch.children_of(model).get(_torch.COMPILED_MODULE)
     return model if inner is None else unwrapped(inner)
 
 
@@ -127,12 +131,12 @@ def accelerated_class(kind: Any) -> type:
     def replicate(self: nn.Module) -> Any:
         for module in self.modules():
             unroute(module)  # a replica would share it, and call the module on the first device
-        return kind._replicate_for_data_parallel(self)
+        return getattr(kind, _torch.REPLICATE)(self)
 
     def load(self: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, module in self.named_modules():
             adopt_keys(module, state_dict, f"{prefix}{name}." if name else prefix)
-        kind._load_from_state_dict(self, state_dict, prefix, *args)
+        getattr(kind, _torch.LOAD_STATE)(self, state_dict, prefix, *args)
 
     members = {
         "__module__": kind.__module__,
@@ -140,9 +144,10 @@ def accelerated_class(kind: Any) -> type:
         "__doc__": kind.__doc__,
         "accelerates": kind,
         "forward": forward,
+        OWN_FORWARD: forward,
         "__reduce_ex__": reduce,
         "__deepcopy__": deepcopy,
-        "_load_from_state_dict": load,
-        "_replicate_for_data_parallel": replicate,
+        _torch.LOAD_STATE: load,
+        _torch.REPLICATE: replicate,
     }
     return type(kind.__name__, (kind,), members)

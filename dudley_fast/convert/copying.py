@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .. import _torch
+from ..capture.running import CAPTURE
 from ..nn.keys import load_old_keys
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +48,7 @@ def as_instance_of(kind: type, module: nn.Module) -> Any:
 def own_reduction(module: nn.Module, kind: type, protocol: int) -> Any:
     """What `module` would be pickled as, if its class were still `kind`."""
     twin = as_instance_of(kind, module)
+    vars(twin).pop(CAPTURE, None)
     reducer = copyreg.dispatch_table.get(kind)
     reduction = reducer(twin) if reducer else twin.__reduce_ex__(protocol)
     if isinstance(reduction, str) or not getattr(reduction[0], "__name__", "").startswith(
@@ -67,8 +70,8 @@ def allow_pickling(module: Any) -> None:
 
 def old_key_hooks(module: nn.Module) -> dict[int, Any]:
     """The hooks by which the parametrized weight norm loads the old one's keys."""
-    names = ("_weight_norm_compat_hook", load_old_keys.__name__)
-    hooks: dict[int, Any] = module._load_state_dict_pre_hooks
+    names = (_torch.OLD_KEYS_HOOK, load_old_keys.__name__)
+    hooks: dict[int, Any] = _torch.load_hooks_of(module)
     return {key: each for key, each in hooks.items() if getattr(each.hook, "__name__", "") in names}
 
 
@@ -79,8 +82,6 @@ def reduce_parametrized(module: Any, protocol: int) -> tuple[Any, ...]:
 
 def parametrized(module: nn.Module, names: Sequence[str]) -> nn.Module:
     """Pickled models name this function, so it must stay where it is."""
-    parametrize._inject_new_class(module)
-    for name in names:
-        parametrize._inject_property(module, name)
+    _torch.reparametrize(module, names)
     allow_pickling(module)
     return module

@@ -6,23 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .. import checks
+from .. import _torch, checks
 from ..autograd.engine import autocast_dtype
+from ..capture.coverage import CONVS
 from ..capture.graph.calls import geometry_of
 from ..capture.recognise import is_accelerated
 from ..capture.request import Break, Finding, LayerReport, fused_report, input_gradient_to_follow
-from ..capture.runs import whole_critic
-from ..capture.sequential import report_chain
+from ..capture.written import written_chain
 from ..nn.layers import WNConv, WNLayer
-from ..specs import Layer
 from .accelerated import unwrapped
 from .copying import copied
 from .survey import Product, surveyed
 
 NOT_ACCELERATED = "it is not accelerated: call `critic = accelerate(critic)`"
-LAYERS = nn.modules.conv._ConvNd, nn.Linear, WNLayer
+LAYERS = *CONVS, nn.Linear, WNLayer
 LAYER_NODES = re.compile(r"(Stack|Repeated|Convolution|Addmm|Mm)Backward\d?")
 
 
@@ -74,8 +72,7 @@ def explain(
             return critic(x.detach().clone().requires_grad_().clone(), *args, **kwargs)
 
         with surveyed(call) as survey, input_gradient_to_follow(findings):
-            if not args and not kwargs and (run := whole_critic(critic, x)):
-                report_chain(critic, run, x)
+            if not args and not kwargs and written_chain(critic, x):
                 closed_form = True
             else:
                 closed_form = is_in_closed_form(call()[0] if has_aux else call(), len(x))
@@ -104,7 +101,7 @@ def module_names(roots: Sequence[nn.Module]) -> dict[nn.Module | None, str]:
 
 def is_in_closed_form(returned: Any, batch: int) -> bool:
     """Read from the autograd graph: no layer lies between the scores and a closed form."""
-    tensors = [each for each in tree_leaves(returned) if isinstance(each, Tensor)]
+    tensors = [each for each in _torch.tree_leaves(returned) if isinstance(each, Tensor)]
     scores = [each for each in tensors if each.numel() == batch and each.requires_grad] or tensors
     found, seen, waiting = False, set[Any](), [each.grad_fn for each in scores[:1]]
     while waiting:
@@ -179,5 +176,5 @@ def by_itself(product: Product, why_not: str, dtype: torch.dtype) -> LayerReport
     v, ones = module.weight_v, (1,) * (module.weight_v.ndim - 2)
     groups = module.groups if isinstance(module, WNConv) else 1
     shape = geometry_of(v, (ones, ones, ones, groups))  # all that the choice looks at
-    layer = Layer(shape, module.negative_slope, v, module.weight_g, module.bias)
-    return fused_report("", layer, dtype)
+    parts = v.ndim, module.negative_slope, True, module.bias is not None
+    return fused_report("", v.device, dtype, shape, *parts)

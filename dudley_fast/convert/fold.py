@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .. import reference
+from .. import _torch, reference
 from ..capture.recognise import normalised_weight, original_class
 from ..capture.running import CAPTURE
 from ..nn.layers import WNConv, WNLayer
@@ -26,17 +26,17 @@ def fold(model: nn.Module) -> nn.Module:
     with torch.no_grad():
         replica = copied(unwrapped(model))
         for module in replica.modules():  # first, because a norm may read a pruned tensor
-            for hook in list(module._forward_pre_hooks.values()):
+            for hook in list(_torch.pre_hooks_of(module).values()):
                 if isinstance(hook, prune.BasePruningMethod):
-                    prune.remove(module, hook._tensor_name)
+                    prune.remove(module, _torch.pruned_name(hook))
         return folded(replica, {})
 
 
 def folded(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
     if module not in done:
         fold_weights(module)
-        for name, child in module._modules.items():
-            module._modules[name] = None if child is None else folded(child, done)
+        for name, child in _torch.children_of(module).items():
+            _torch.children_of(module)[name] = None if child is None else folded(child, done)
         done[module] = plain_layer(module) if isinstance(module, WNLayer) else module
     return done[module]
 
@@ -47,17 +47,17 @@ def fold_weights(module: Any) -> None:
         weights["weight"] = reference.weight_norm(*pair)  # which keeps a zero filter finite
     if parametrize.is_parametrized(module):
         # Not by `remove_parametrizations`: it edits the class that a copy shares with its source.
-        steps = module._modules.pop("parametrizations").eval()
+        steps = _torch.children_of(module).pop("parametrizations").eval()
         weights = {name: step() for name, step in steps.items()} | weights
     module.__class__ = kind
     vars(module).pop(CAPTURE, None)
-    for hook in list(module._forward_pre_hooks.values()):
+    for hook in list(_torch.pre_hooks_of(module).values()):
         if isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(module, hook.name)
         elif isinstance(hook, SpectralNorm):
             nn.utils.remove_spectral_norm(module, hook.name)
     for key in old_key_hooks(module):
-        del module._load_state_dict_pre_hooks[key]
+        del _torch.load_hooks_of(module)[key]
     for name, weight in weights.items():
         module.register_parameter(name, as_parameter(weight))
 
@@ -81,7 +81,7 @@ def plain_layer(layer: Any) -> nn.Module:
     if layer.negative_slope is not None:
         slope = layer.negative_slope
         plain = nn.Sequential(plain, nn.LeakyReLU(slope) if slope else nn.ReLU())
-    for hooks in ("_forward_hooks", "_forward_pre_hooks"):
+    for hooks in (_torch.FORWARD_HOOKS, _torch.PRE_HOOKS):
         for table in (hooks, f"{hooks}_with_kwargs"):
             getattr(plain, table).update(getattr(layer, table))
     result: nn.Module = plain.train(layer.training)

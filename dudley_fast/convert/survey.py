@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import _torch
 from ..nn.layers import WNConv
 from .accelerated import unwrapped
 from .copying import copied
@@ -21,7 +21,7 @@ class Product(NamedTuple):
     flop: int
 
 
-class Survey(TorchDispatchMode):
+class Survey(_torch.DispatchMode):
     """Each outermost module takes on a copy's state when it is first called."""
 
     def __init__(self) -> None:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .. import checks
+from .. import _torch, checks
 from ..capture.breaks import CaptureError
 from ..capture.capturing import Captured, captured_graph
 from ..convert.accelerated import unwrapped
@@ -96,7 +95,7 @@ def bounds_of(model: nn.Module, shape: tuple[int, ...], samples: Tensor | None) 
 
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
-    held = tree_leaves([vars(module) for module in model.modules()])
+    held = _torch.tree_leaves([vars(module) for module in model.modules()])
     return [value for value in held if isinstance(value, Tensor)]
 
 
@@ -118,7 +117,7 @@ def captured_call(model: nn.Module, x: Tensor) -> Captured:
 def tensors_in(output: Any, strangers: list[str]) -> list[Tensor]:
     """Notes in `strangers` the types that it cannot look into."""
     tensors = []
-    for leaf in tree_leaves(output):
+    for leaf in _torch.tree_leaves(output):
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
         elif leaf is None or isinstance(leaf, (int, float, str)):

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from .. import reference
+from .. import _torch, reference
 from ..capture.graph.effects import Effects
 from ..capture.graph.nodes import (
     Call,
@@ -40,7 +38,7 @@ class LayerBound(NamedTuple):
     so_far: float  # from the input to here
 
 
-class Draws(TorchDispatchMode):
+class Draws(_torch.DispatchMode):
     """Notices an op that draws random numbers, whatever function it hides in."""
 
     seen = False
@@ -56,7 +54,7 @@ def with_true_derivatives(graph: Graph) -> Graph:
     for node in list(graph.nodes):
         if op_name(node) == "detach":
             node.replace_all_uses_with(operand(node))
-        if op_name(node) == "detach" or node.target is torch._C._set_grad_enabled:
+        if op_name(node) == "detach" or node.target is _torch.set_grad_enabled:
             graph.erase_node(node)
     return graph
 
@@ -79,7 +77,7 @@ class Propagation(Interpreter):
         return map_arg(arguments, self.env.__getitem__)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch._weight_norm and args[2:] in ((), (0,)):
+        if target is _torch.weight_norm and args[2:] in ((), (0,)):
             return reference.weight_norm(*args[:2])  # finite for a zero filter, as when fused
         return super().call_function(target, args, kwargs)
 
@@ -90,7 +88,7 @@ class Propagation(Interpreter):
             return self.run_constant(n)
         if (call := call_of(n)) is None:
             raise NoKnownBound(n)
-        if self.effects.is_tangled(n):
+        if self.effects.has_hidden_writes(n):
             raise NoKnownBound(n, "shares memory that is written in place")
         # Added noise has the same bound at every draw. A random factor or weight does not.
         noise = {"input", "other", "tensors"} if call.op.kind in NOISE_PROOF else set()
@@ -100,7 +98,9 @@ class Propagation(Interpreter):
 
         # The rules need an operand as it was before a write.
         y = self.run_on(n, self.env[operand(n)].clone()) if is_in_place(n) else super().run_node(n)
-        if any(value.dtype not in (torch.float32, torch.float64) for value in tree_leaves(y)):
+        if any(
+            value.dtype not in (torch.float32, torch.float64) for value in _torch.tree_leaves(y)
+        ):
             raise NoKnownBound(n, "has no known Lipschitz bound outside float32 and float64")
         constant, self.bounds[n] = self.bound_after(n, call, y)
         if not math.isfinite(self.bounds[n]):

@@ -1,22 +1,21 @@
 """Scores with their R1 penalty: in closed form where the critic allows, else by double backward."""
 
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from functools import lru_cache
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_map_only
 
-from .. import checks, reference
-from .._torch import is_exporting
+from .. import _torch, checks, reference
 from ..autograd.engine import autocast_dtype
 from ..backends import backend_for
+from ..capture.graph import Chain
 from ..capture.request import input_gradient_to_follow
-from ..capture.runs import Run, whole_critic
-from ..capture.sequential import execute, reshaped
-from ..dispatch import is_traced, plan_and_parameters, scores_and_r1_of_plan
-from ..plan.plans import Output
+from ..capture.running import call_or_defer
+from ..capture.written import written_chain
+from ..dispatch import is_traced, run_plan, scores_and_r1_of_plan
+from ..plan.plans import Plan
 from .distributed import tied
 
 Critic = Callable[[Tensor], Tensor]
@@ -46,17 +45,14 @@ def scores_and_r1(
 
     With `has_aux`, the critic returns `(scores, aux)`, and `aux` is a third result.
     """
-    if torch.compiler.is_dynamo_compiling() and not is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not _torch.is_exporting():
         return uncompiled_scores_and_r1(critic, x, args, has_aux, kwargs)
     checks.batch("x", x)
-    if (run := recognised(critic, x)) and not (args or kwargs or has_aux):
-        scores, r1 = closed_form(run, x, len(x))
-        return reshaped(scores, run.output_shape), r1
-    call = ScoringCall(critic, args, kwargs, has_aux)
-    return *through_the_call(call, x), *call.aux
+    started = chain_or_results(critic, x, args, has_aux, kwargs)
+    return closed_form(started, x) if type(started) is Chain else started
 
 
-@_disable_dynamo  # `torch.compiler.disable` would load Dynamo on import
+@_torch.never_compiled
 def uncompiled_scores_and_r1(
     critic: AnyCritic, x: Tensor, args: Any, has_aux: Any, kwargs: Any
 ) -> tuple[Any, ...]:
@@ -69,7 +65,7 @@ class ScoringCall:
     """A critic as a function from its input to its scores. It keeps what else is returned."""
 
     def __init__(self, critic: AnyCritic, args: Any, kwargs: Any, has_aux: bool) -> None:
-        self.critic = getattr(critic, "_orig_mod", critic)  # of `torch.compile`
+        self.critic = getattr(critic, _torch.COMPILED_MODULE, critic)
         self.args, self.kwargs, self.has_aux = args, kwargs, has_aux
         self.records = torch.is_grad_enabled()
         self.aux: tuple[Any, ...] = ()
@@ -85,26 +81,45 @@ class ScoringCall:
                 f"not a {type(returned).__name__}{count}"
             )
         scores, aux = returned
-        self.aux = (aux if self.records else tree_map_only(Tensor, Tensor.detach, aux),)
+        self.aux = (aux if self.records else _torch.tree_map_only(Tensor, Tensor.detach, aux),)
         return scores
 
 
-def through_the_call(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Autograd's double backward, which an accelerated module can turn into four passes."""
-    if is_traced() or not torch.is_grad_enabled():
-        return reference.scores_and_r1(critic, x)
+def chain_or_results(
+    critic: AnyCritic, x: Tensor, args: Any, has_aux: bool, kwargs: Any
+) -> Chain | tuple[Any, ...]:
+    """Any critic but a chain takes a double backward, which its graph may turn into four passes."""
+    require_callable(critic)
+    traced = is_traced()
+    if not (traced or args or kwargs or has_aux) and (chain := written_chain(critic, x)):
+        return chain
+    call = ScoringCall(critic, args, kwargs, has_aux)
+    if traced or not torch.is_grad_enabled():
+        return *reference.scores_and_r1(call, x), *call.aux
+    x = x.clone() if x.is_inference() else x
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    with input_gradient_to_follow():
+        returned = call(x) if has_aux else call_or_defer(call.critic, x, args, kwargs)
+    if type(returned) is Chain:
+        return returned
+    scores, r1 = reference.scores_and_r1(lambda _: returned, x)
+    return scores, tied(r1, scores), *call.aux
 
-    def announced(x: Tensor) -> Tensor:
-        with input_gradient_to_follow():
-            return critic(x)
 
-    scores, r1 = reference.scores_and_r1(announced, x)
-    return scores, tied(r1, scores)
+def chain_or_scores(critic: Critic, x: Tensor) -> Any:
+    require_callable(critic)
+    if is_traced():
+        return critic(x)
+    return written_chain(critic, x) or call_or_defer(critic, x, (), {})
+
+
+def require_callable(critic: object) -> None:
+    if not callable(critic):
+        raise TypeError(f"critic must be a module or a function, not {type(critic).__name__}")
 
 
 def scores_only(critic: Critic, x: Tensor) -> Tensor:
-    run = recognised(critic, x)
-    return critic(x) if run is None else execute(run, x)
+    return finished(chain_or_scores(critic, x), x)
 
 
 def real_and_fake_scores(
@@ -113,39 +128,71 @@ def real_and_fake_scores(
     """The scores of both sets, and R1 on the real one."""
     if autocast_dtype(real) is None:
         checks.same_dtype("fake", fake, "real", real)
-    run = recognised(critic, real) if type(fake) in checks.PLAIN_TYPES else None
-    r1 = None
-    if run is None:
-        real_scores, r1 = scores_and_r1(critic, real) if with_r1 else (critic(real), None)
+    first: Any
+    if not with_r1:
+        first = chain_or_scores(critic, real)
+    elif is_traced():
+        first = scores_and_r1(critic, real)
+    else:
+        first = chain_or_results(critic, real, (), False, {})
+    if type(first) is not Chain:
+        real_scores, r1 = first if with_r1 else (first, None)
         return real_scores, critic(fake), r1
-    if not joins(run, real, fake):
-        real_scores, r1 = (
-            closed_form(run, real, len(real)) if with_r1 else (execute(run, real), None)
-        )
-        alike = fake.shape == real.shape and fake.dtype == real.dtype
-        return real_scores, execute(run, fake) if alike else scores_only(critic, fake), r1
 
-    both = torch.cat([real, fake])
-    run = run._replace(input_images=(len(both), *run.input_images[1:]), output_shape=(len(both),))
-    scores, r1 = closed_form(run, both, len(real)) if with_r1 else (execute(run, both), None)
-    real_scores, fake_scores = scores.split_with_sizes([len(real), len(fake)])
-    return real_scores, fake_scores, r1
-
-
-def recognised(critic: Critic, x: Tensor) -> Run | None:
-    if not callable(critic):
-        raise TypeError(f"critic must be a module or a function, not {type(critic).__name__}")
-    return None if is_traced() else whole_critic(critic, x)
+    second = None
+    if type(fake) in checks.PLAIN_TYPES and real.shape[1:] == fake.shape[1:]:
+        if first.takes_any_batch and (len(real) > 1 or len(fake) == 1):
+            second = first
+        elif first.form.recipe is not None:  # so the order of the two calls cannot matter
+            second = chain_or_scores(critic, fake)
+    is_alike = second is first or (type(second) is Chain and first.has_the_layers_of(second))
+    if is_alike and joins(first, real):
+        both = torch.cat([real, fake])
+        scores, r1 = scores_of(first, both, len(real) * with_r1)
+        real_scores, fake_scores = scores.split_with_sizes([len(real), len(fake)])
+        return real_scores, fake_scores, r1
+    real_scores, r1 = scores_of(first, real, len(real) * with_r1)
+    return real_scores, scores_only(critic, fake) if second is None else finished(second, fake), r1
 
 
-def joins(run: Run, real: Tensor, fake: Tensor) -> bool:
-    return (
-        run.multiply_adds <= JOIN_UP_TO_MULTIPLY_ADDS
-        and real.shape[1:] == fake.shape[1:]
-        and backend_for(real).waits_on_launches
-    )
+def joins(chain: Chain, real: Tensor) -> bool:
+    if not backend_for(real).waits_on_launches:
+        return False
+    work = multiply_adds(chain.form.plan, chain.form.sample_shape or real.shape[1:])
+    return len(real) * work <= JOIN_UP_TO_MULTIPLY_ADDS
 
 
-def closed_form(run: Run, x: Tensor, penalised: int) -> tuple[Tensor, Tensor]:
-    plan, parameters = plan_and_parameters(run.layers, Output(len(run.layers) - 1, 4, True))
-    return scores_and_r1_of_plan(plan, reshaped(x, run.input_images), parameters, penalised)
+@lru_cache(256)
+def multiply_adds(plan: Plan, sample_shape: tuple[int, ...]) -> int:
+    *_, height, width = 1, 1, *sample_shape[1:]
+    total = 0
+    for geometry, *_ in plan.steps:
+        height, width = geometry.output_size((height, width))
+        total += geometry.out_channels * height * width * geometry.filter_length
+    return total
+
+
+def finished(started: Any, x: Tensor) -> Tensor:
+    """The scores, from a call that may have left its chain to be run."""
+    if type(started) is not Chain:
+        return cast(Tensor, started)
+    return in_their_shape(started, scores_of(started, x, 0)[0])
+
+
+def closed_form(chain: Chain, x: Tensor) -> tuple[Tensor, Any]:
+    scores, r1 = scores_of(chain, x, len(x))
+    return in_their_shape(chain, scores), r1
+
+
+def in_their_shape(chain: Chain, scores: Tensor) -> Tensor:
+    shape = chain.form.scores_shape
+    return scores if shape is None else scores.view(shape)
+
+
+def scores_of(chain: Chain, x: Tensor, penalised: int) -> tuple[Tensor, Tensor | None]:
+    """With R1 for so many of the first samples, if any."""
+    plan, shape = chain.form.plan, chain.form.sample_shape
+    x = x if shape is None else x.reshape(-1, *shape)
+    if penalised:
+        return scores_and_r1_of_plan(plan, x, chain.parameters, penalised)
+    return run_plan(plan, x, chain.parameters)[0], None

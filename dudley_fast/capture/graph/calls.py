@@ -6,11 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
 
-from ...autograd.linearised import Rectify, constant_term
-from ...dispatch import run_layers
+from ... import reference
+from ...autograd.linearised import Rectify, by_row, constant_term
 from ...plan.geometry import Geometry, conv_geometry
-from ...specs import Layer
+from ...plan.plans import Output, Plan, plan_of
+from ...plan.steps import ConvStep
 
 
 def geometry_of(v: Tensor, options: Any) -> Geometry:
@@ -19,23 +21,16 @@ def geometry_of(v: Tensor, options: Any) -> Geometry:
     return conv_geometry(v.shape, *options)
 
 
-def as_layer(v: Tensor, g: Tensor | None, bias: Tensor | None, options: Any, slope: Any) -> Layer:
-    if bias is not None and (bias.ndim != 1 or not bias.is_contiguous()):
-        bias = bias.flatten().contiguous()
-    return Layer(geometry_of(v, options), slope, v, g, bias)
-
-
-def fused(
-    x: Tensor,
-    unit: Tensor | None,
-    links: Sequence[Any],
-    planar: bool,
-    escapes: bool,
-    from_outside: bool,
-) -> Tensor:
-    images = x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x[:, :, None, None]
-    y = run_layers(images, [as_layer(*link) for link in links], planar, escapes, unit, from_outside)
-    return y if x.ndim == 4 else y.squeeze(2) if x.ndim == 3 else y.flatten(1)
+def planned(layers: Sequence[Any], outputs: Sequence[Any], from_outside: bool) -> Plan:
+    """Called at capture, unless a weight's shape or a conv's options vary between calls."""
+    steps = []
+    for v, options, covers, slope, normed, biased in layers:
+        geometry = geometry_of(v, options)
+        if covers is not None:
+            channels, height, width = covers
+            geometry = geometry._replace(in_channels=channels, kernel_h=height, kernel_w=width)
+        steps.append(ConvStep(geometry, slope, normed, biased))
+    return plan_of(tuple(steps), tuple(map(Output._make, outputs)), from_outside)
 
 
 def rectified(
@@ -52,9 +47,33 @@ def clamped(x: Tensor, unit: Tensor | None, name: str, bounds: Sequence[float | 
     y: Tensor = clamp(x, *bounds)
     if unit is None:
         return y
-    # torch decides which way a value on a bound counts.
-    (passed,) = torch.autograd.grad(y, x, torch.ones_like(y))
-    return torch.where(passed != 0, x, constant_term(y.detach(), x, unit))
+    slopes: Any = y.grad_fn  # torch decides which way a value on a bound counts
+    with torch.no_grad():
+        passed = slopes(torch.ones_like(y))
+    result: Tensor = Clamped.apply(x, by_row(unit, x), y.detach(), passed)
+    return result
+
+
+class Clamped(Function):
+    """`y`, as x where that has `passed`, and elsewhere as a constant times the unit."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, unit: Tensor, y: Tensor, passed: Tensor) -> Tensor:
+        constants = torch.addcmul(y, y, passed, value=-1).nan_to_num_(0.0, 0.0, 0.0)
+        ctx.factors, ctx.unit_dtype = (passed, constants), unit.dtype
+        ctx.set_materialize_grads(False)
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        factors, ctx.factors = ctx.factors, None  # as in `OpenStack`, it counts once
+        if factors is None or dy is None:
+            return None, None, None, None
+        passed, constants = factors
+        d_unit = (
+            (dy * constants).reshape(len(dy) if dy.ndim else 1, -1).sum(1, dtype=ctx.unit_dtype)
+        )
+        return reference.gated(dy, passed, 0), d_unit, None, None
 
 
 def biased(y: Tensor, unit: Tensor | None, bias: Tensor, later_axes: int) -> Tensor:

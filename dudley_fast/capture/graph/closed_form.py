@@ -1,31 +1,17 @@
 """Runs a rewritten graph with its region in closed form: up to the scores, and then the rest."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph
 
 from ...autograd.linearised import linearised_call, selected
 from ...autograd.repeated import with_repeated_backward
+from ..pacing import may_change_course
 from .nodes import nodes_in
 from .regions import Region, dependents, leading_to
-
-
-def as_function(
-    root: nn.Module, inputs: Sequence[Node], body: Collection[Node], outputs: Sequence[Any]
-) -> Callable[..., Sequence[Any]]:
-    graph = Graph()
-    copies = {node: graph.placeholder(node.name) for node in inputs}
-    for node in body:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] if isinstance(node, Node) else node for node in outputs))
-    return GraphModule(root, graph).forward
-
-
-def read_from_outside(body: Collection[Node], outputs: Sequence[Any] = ()) -> list[Node]:
-    read = [each for node in body for each in node.all_input_nodes] + nodes_in(outputs)
-    return [node for node in dict.fromkeys(read) if node not in body]
+from .subgraphs import as_function, read_from_outside
 
 
 class ClosedForm:
@@ -53,6 +39,18 @@ class ClosedForm:
         self.rest = as_function(root, [unit, *known], rest, outputs)
         self.source, self.operands = inputs.index(source), [known.index(n) for n in operands]
         self.features = slice(1, 1 + len(features))
+        self.has_features = bool(features)
+        self.features_got_gradients = self.is_given_up = False
+
+    def serves(self, inputs: Sequence[Any]) -> bool:
+        """Features that get a gradient are computed again, so the general path is then faster."""
+        if self.features_got_gradients and may_change_course():
+            self.is_given_up = True
+        return inputs[self.source].requires_grad and not self.is_given_up
+
+    def features_again(self, *operands: Any) -> Sequence[Tensor]:
+        self.features_got_gradients = True
+        return self.again(None, *operands)
 
     def front_without_features(self, unit: Tensor, *inputs: Any) -> list[Any]:
         values = list(self.front(unit, *inputs))
@@ -66,6 +64,6 @@ class ClosedForm:
         if features := values[self.features]:
             known = *inputs, *values
             values[self.features] = with_repeated_backward(
-                features, lambda *given: self.again(None, *given), [known[k] for k in self.operands]
+                features, self.features_again, [known[k] for k in self.operands]
             )
         return self.rest(None, *inputs, *values)

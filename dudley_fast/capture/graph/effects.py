@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from ... import _torch
 from .nodes import call_of, example, is_in_place, operand, spelled_name, storages
 from .ops import Kind
 
@@ -22,7 +22,7 @@ def written_by(node: Node) -> list[Node]:
     if spelled_name(node) is None:
         return node.all_input_nodes  # a stranger may write to anything
     targets = [node.kwargs.get("out"), operand(node) if is_in_place(node) else None]
-    return [target for target in tree_leaves(targets) if storages(target)]
+    return [target for target in _torch.tree_leaves(targets) if storages(target)]
 
 
 def updated_by(node: Node) -> set[int]:
@@ -36,20 +36,20 @@ def updated_by(node: Node) -> set[int]:
 class Effects:
     """Also points each later reader of a plain write at the write, as if it had made a new value.
 
-    A storage is `tangled` where that is not the whole story: the write shows through another
+    A write is hidden where the graph's edges still do not tell all: it shows through another
     view, or in the caller's tensor.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.writes: dict[Node, set[int]] = {}
-        self.tangled: set[int] = set()
+        self.written_unseen: set[int] = set()  # the storages of hidden writes
         # Whether autograd records, and how often something else, such as autocast, has changed.
         self.modes: dict[Node, tuple[bool, int]] = {}
         recording, changes = torch.is_grad_enabled(), 0
         holders: dict[int, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if node.target is torch._C._set_grad_enabled:
+            if node.target is _torch.set_grad_enabled:
                 recording = bool(node.args[0])
             elif spelled_name(node) is None and example(node) is None:
                 changes += 1
@@ -60,6 +60,7 @@ class Effects:
                 self.note_write(node, target, holders)
             for place in storages(node):
                 holders[place].append(node)
+        self.has_one_mode = len({self.modes[n] for n in graph.nodes if n.op != "output"}) <= 1
 
     def note_write(self, node: Node, target: Node, holders: dict[int, list[Node]]) -> None:
         def is_later(user: Node) -> bool:
@@ -75,10 +76,13 @@ class Effects:
                 not holder.op.startswith("call") or any(map(is_later, holder.users))
                 for holder in holders[place]
             ):
-                self.tangled.add(place)
+                self.written_unseen.add(place)
 
-    def is_tangled(self, node: Node) -> bool:
-        return bool(self.tangled & (storages(node) | self.writes.get(node, set())))
+    def has_hidden_writes(self, node: Node) -> bool:
+        return bool(self.written_unseen & (storages(node) | self.writes.get(node, set())))
+
+    def is_written(self, node: Node) -> bool:
+        return any(storages(node) & written for written in self.writes.values())
 
     def can_delay(self, start: Node, end: Node, operands: Iterable[object]) -> bool:
         """Whether an op on `operands` gives at `end` what it gave at `start`."""

@@ -1,20 +1,26 @@
-"""Finds the runs of a graph's nodes that one fused stack can compute."""
+"""Finds the runs of a graph's nodes that one fused Function can compute."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
 
+from ... import _torch
 from ...autograd.library import as_geometry
 from ...checks import FLOAT_DTYPES
 from ...plan.geometry import same_padding
 from .effects import Effects
+from .linearity import as_tuple
 from .nodes import activation_slope, arguments_of, call_of, example, is_tensor, operand, per_axis
+from .ops import Kind
+
+NEW_OR_WHOLE_AXES = None, ..., slice(None)
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
     """A layer, with the nodes that stand for its tensors. `nodes` begins with its conv."""
 
@@ -26,9 +32,16 @@ class Link:
     slope: float | None = None
     gain: float = 1.0  # a positive factor after it, which its weights can carry
     replaced: list[Node] = field(default_factory=list)  # torch's weight norm
+    reshapes: list[Node] = field(default_factory=list)  # those of its result, in order
+    late_nodes: list[Node] = field(default_factory=list)  # taken in from behind a reshape
+    covers: tuple[int, ...] | None = None  # the image that a linear layer takes flattened
 
     def operands(self) -> list[Node | None]:
         return [self.v, self.g, self.bias]
+
+    @property
+    def last(self) -> Node:
+        return (self.late_nodes or self.nodes)[-1]
 
 
 def conv_options(given: dict[str, Any], kernel: torch.Size) -> tuple[Any, ...] | str:
@@ -68,16 +81,16 @@ def as_link(node: Node, effects: Effects) -> Link | str:
     found = conv_options(given, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)
     if isinstance(found, str):
         return found
-    if (norm := arguments_of(v, "_weight_norm")) and norm["dim"] == 0:
+    if (norm := arguments_of(v, _torch.WEIGHT_NORM)) and norm["dim"] == 0:
         direction, g = norm["v"], norm["g"]
-        if not effects.is_tangled(v) and effects.can_delay(v, node, (direction, g)):
+        if not effects.has_hidden_writes(v) and effects.can_delay(v, node, (direction, g)):
             return Link([node], direction, g, bias, found, replaced=[v])
     return Link([node], v, None, bias, found)
 
 
-def absorbs(link: Link, node: Node, varying: frozenset[Node]) -> bool:
-    """Takes `node`, the one reader of `link`'s result, into `link` if it can."""
-    tail, call = link.nodes[-1], call_of(node)
+def absorbs(link: Link, tail: Node, node: Node, region: frozenset[Node]) -> bool:
+    """Takes `node`, the one reader of `link`'s result `tail`, into `link` if it can."""
+    call = call_of(node)
     if call is None or not is_tensor(node) or example(node).dtype != example(tail).dtype:
         return False
     name, given = call.op.name, call.given
@@ -93,13 +106,11 @@ def absorbs(link: Link, node: Node, varying: frozenset[Node]) -> bool:
         link.gain *= other
     elif name == "div" and is_gain(other) and operand(node) is tail:
         link.gain /= other
-    elif (
-        name == "add" and isinstance(other, Node) and other not in varying and is_bias(link, other)
-    ):
+    elif name == "add" and isinstance(other, Node) and other not in region and is_bias(link, other):
         link.bias = other
     else:
         return False
-    link.nodes.append(node)
+    (link.late_nodes if link.reshapes else link.nodes).append(node)
     return True
 
 
@@ -108,37 +119,96 @@ def is_gain(factor: object) -> TypeGuard[float]:
 
 
 def is_bias(link: Link, node: Node) -> bool:
-    if link.bias or link.slope is not None or link.gain != 1 or not is_tensor(node):
+    if link.bias or link.slope is not None or link.gain != 1 or link.reshapes:
         return False
     bias, y = example(node), example(link.nodes[-1])
     by_channel = (1, y.shape[1], *[1] * (y.ndim - 2))
-    return bias.dtype == example(link.v).dtype and bias.shape in (by_channel, by_channel[1:])
+    return (
+        is_tensor(node)
+        and bias.dtype == example(link.v).dtype
+        and bias.shape in (by_channel, by_channel[1:])
+    )
 
 
-def longest_run(first: Link, effects: Effects, varying: frozenset[Node]) -> list[Link]:
-    """The run will execute in its last node's place."""
-    run, x = [first], operand(first.nodes[0])
-    while len((tail := run[-1].nodes[-1]).users) == 1 and not effects.is_tangled(tail):
-        (reader,) = tail.users
-        if (tail in varying) != (reader in varying):
-            break  # the closed form ends here
-        if effects.is_tangled(reader) or not all(
-            effects.can_delay(link.nodes[0], reader, [x, *link.operands()]) for link in run
+def is_reshape_of(node: Node, tail: Node) -> bool:
+    call = call_of(node)
+    if call is None or operand(node) is not tail:
+        return False
+    if call.op.name == "getitem":
+        return all(each in NEW_OR_WHOLE_AXES for each in as_tuple(call.given["index"]))
+    return call.op.kind is Kind.RESHAPE and example(node).dtype == example(tail).dtype
+
+
+def as_images(node: Node) -> list[Any]:
+    """Its shape as the kernels see it. A size that varies is known by its expression."""
+    batch, channels, *sides = (n if type(n) is int else str(n) for n in example(node).shape)
+    return [batch, channels, *[1] * (2 - len(sides)), *sides]
+
+
+class RunFinder:
+    """`region` holds the closed form's nodes. No run reaches across its edge."""
+
+    def __init__(self, graph: Graph, effects: Effects, region: frozenset[Node]) -> None:
+        self.effects, self.region = effects, region
+        found = {node: as_link(node, effects) for node in graph.nodes}
+        self.links = {node: link for node, link in found.items() if isinstance(link, Link)}
+        for link in self.links.values():
+            self.complete(link)
+
+    def may_pass(self, tail: Node, reader: Node, run: Sequence[Link]) -> bool:
+        """Whether `run`, which has come as far as `tail`, may execute in `reader`'s place."""
+        effects, x = self.effects, operand(run[0].nodes[0])
+        return (
+            (tail in self.region) == (reader in self.region)
+            and not (effects.has_hidden_writes(tail) or effects.has_hidden_writes(reader))
+            and all(effects.can_delay(each.nodes[0], reader, [x, *each.operands()]) for each in run)
+        )
+
+    def complete(self, link: Link) -> None:
+        tail = link.nodes[0]
+        while len(tail.users) == 1 and self.may_pass(
+            tail, reader := next(iter(tail.users)), [link]
         ):
-            break
-        if absorbs(run[-1], reader, varying):
-            continue
-        link = as_link(reader, effects)
-        if isinstance(link, str) or operand(reader) is not tail or tail in link.operands():
-            break
-        run.append(link)
-    return run
+            if is_reshape_of(reader, tail):
+                link.reshapes.append(reader)
+            elif not absorbs(link, tail, reader, self.region):
+                break
+            tail = reader
 
+    def follower(self, run: Sequence[Link], others: list[Node]) -> Link | None:
+        """The next link. `others` gathers the nodes that read the run's values on the way."""
+        link, order = run[-1], self.effects.order.__getitem__
+        tail = max([link.last, *link.reshapes], key=order)
+        if not tail.users:
+            return None
+        reader, *rest = sorted(tail.users, key=order)
+        others += rest
+        following = self.links.get(reader)
+        if (
+            following is None
+            or operand(reader) is not tail
+            or tail in following.operands()
+            or not self.may_pass(tail, following.last, [*run, following])
+            or any(order(other) <= order(following.last) for other in others)
+        ):
+            return None
+        made, taken = as_images(link.nodes[0]), as_images(tail)
+        if made != taken:
+            flattens = taken[0] == made[0] and example(following.v).ndim == 2
+            if not (flattens and all(type(side) is int for side in made[1:])):
+                return None
+            following.covers = tuple(made[1:])
+        return following
 
-def find_runs(graph: Graph, effects: Effects, varying: frozenset[Node]) -> list[list[Link]]:
-    runs, taken = [], set()
-    for node in graph.nodes:
-        if node not in taken and isinstance(link := as_link(node, effects), Link):
-            runs.append(longest_run(link, effects, varying))
-            taken |= {each for link in runs[-1] for each in link.nodes}
-    return runs
+    def runs(self) -> list[list[Link]]:
+        """Each executes in the place of its last link's last node."""
+        runs: list[list[Link]] = []
+        taken: set[Link] = set()
+        for first in self.links.values():
+            if first not in taken:
+                run, others = [first], list[Node]()
+                while following := self.follower(run, others):
+                    run.append(following)
+                runs.append(run)
+                taken.update(run)
+        return runs

@@ -1,15 +1,15 @@
 """Keeps values channels-last between fused runs. Whatever could tell gets eager's format."""
 
+from collections.abc import Collection
+
 from torch.fx import Graph, Node
 
 from ...autograd.linearised import constant_term
+from ...dispatch import run_plan
 from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
 from .effects import Effects
 from .nodes import call_of, example, is_tensor, op_name
-from .ops import Kind
-
-PLANAR_ARGUMENT = 3  # of `calls.fused`
 
 
 def eager_planar(node: Node) -> bool | None:
@@ -21,26 +21,27 @@ def eager_planar(node: Node) -> bool | None:
 
 
 def is_indifferent(node: Node, effects: Effects) -> bool:
-    if node.target is calls.fused or op_name(node) == "size":
+    if node.target is run_plan or op_name(node) == "size":
         return True
-    if not is_tensor(node) or effects.is_tangled(node) or eager_planar(node) is None:
+    if not is_tensor(node) or effects.has_hidden_writes(node) or eager_planar(node) is None:
         return False
     if (call := call_of(node)) is None:
         return node.target in (calls.rectified, calls.clamped, constant_term)
-    # Dropout draws its mask in memory order.
-    return call.op.any_format or (call.op.kind is Kind.DROPOUT and call.given["training"] is False)
+    return call.op.any_format
 
 
-def settle_layouts(graph: Graph, effects: Effects) -> None:
+def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) -> set[Node]:
+    """Returns those of the runs' `results` that are to be stored planar."""
+    stored_planar: set[Node] = set()
     loose: set[Node] = set()  # values that may not have eager's format
     for node in list(graph.nodes):
         if not is_tensor(node) or example(node).ndim < 3:
             continue
         particular = [user for user in node.users if not is_indifferent(user, effects)]
         planar = eager_planar(node) is not False
-        if node.target is calls.fused:
-            if effects.is_tangled(node) or len(particular) == len(node.users):
-                node.update_arg(PLANAR_ARGUMENT, planar)
+        if node in results:
+            if effects.has_hidden_writes(node) or len(particular) == len(node.users):
+                stored_planar.update([node] * planar)
                 continue
         elif loose.isdisjoint(node.all_input_nodes):
             continue
@@ -50,3 +51,4 @@ def settle_layouts(graph: Graph, effects: Effects) -> None:
                 restored = graph.call_function(laid_out, (node, planar))
             for user in particular:
                 user.replace_input_with(node, restored)
+    return stored_planar

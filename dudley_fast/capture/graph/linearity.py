@@ -169,7 +169,11 @@ def counts_up_to(value: Any, size: Any, effects: Effects) -> bool:
     if isinstance(value, list | tuple | range):
         counts = all(type(each) is int and each == k for k, each in enumerate(value))
         return counts and bool(len(value) == size)
-    if not is_whole_numbers(value) or example(value).shape != (size,) or effects.is_tangled(value):
+    if (
+        not is_whole_numbers(value)
+        or example(value).shape != (size,)
+        or effects.has_hidden_writes(value)
+    ):
         return False
     if value.target is torch.arange:
         from_zero = len(value.args) == 1 or value.args[:-1] == (0,)

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
+from ... import _torch
 from ...autograd.library import LAYER
 from .ops import KEYWORDS, OPS, SYNONYMS, Op, signature_of
 
-NAMESPACES = (torch, F, torch._C._nn, operator)
+NAMESPACES = (torch, F, _torch.nn_builtins, operator)
 # Python's operators, under the names of the tensor methods that they call.
 OPERATORS = {"truediv": "div", "itruediv": "div_", "setitem": "setitem_", "concat": "add"} | {
     f"i{name}": f"{name}_"
@@ -126,14 +126,19 @@ def is_tensor(node: Any) -> bool:
 
 
 def storages(node: Any) -> set[int]:
-    tensors = (value for value in tree_leaves(example(node)) if isinstance(value, Tensor))
-    return {tensor.untyped_storage()._cdata for tensor in tensors}
+    tensors = (value for value in _torch.tree_leaves(example(node)) if isinstance(value, Tensor))
+    return set(map(_torch.storage_id, tensors))
 
 
 def nodes_in(arguments: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(arguments, found.append)
     return found
+
+
+def has_fixed_shapes(weight: Node, options: Any) -> bool:
+    """Whether a conv has one geometry in all calls."""
+    return not nodes_in(options) and all(type(side) is int for side in example(weight).shape)
 
 
 def value_inputs(node: Node) -> list[Node]:
@@ -175,7 +180,7 @@ def module_path(node: Node) -> str:
     """The dotted name of the innermost module that `node` came from."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     words = re.findall(r"\w+", stack[-1][0])[2:] if stack else []  # after "L['model']"
-    return ".".join(word for word in words if word != "_modules")
+    return ".".join(word for word in words if word != _torch.CHILDREN)
 
 
 def description(node: Node) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ... import _torch
 from ...autograd.library import LAYER
 
 
@@ -75,14 +76,14 @@ KEYWORDS = dict.fromkeys(("self", "tensor", "a", "x", "x1"), "input") | {
 
 def signature_of(form: Any) -> Signature:
     """That of an ATen overload or a Python function, under the names of `KEYWORDS`."""
-    if isinstance(form, torch._ops.OpOverload):
+    if isinstance(form, _torch.Overload):
         parameters = [
             Parameter(
                 each.name,
                 Parameter.KEYWORD_ONLY if each.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
                 default=each.default_value if each.has_default_value() else Parameter.empty,
             )
-            for each in form._schema.arguments
+            for each in _torch.arguments_of_overload(form)
         ]
     else:
         parameters = list(inspect.signature(form).parameters.values())
@@ -167,7 +168,7 @@ STATISTICS = ("running_mean", "running_var")
 define("batch_norm", Kind.OTHER, updates=STATISTICS, updates_if="training", **FREE)
 define("instance_norm", Kind.OTHER, updates=STATISTICS, updates_if="use_input_stats")
 define("embedding", Kind.OTHER, updates=("weight",), updates_if="max_norm")
-define("_weight_norm", Kind.OTHER)
+define(_torch.WEIGHT_NORM, Kind.OTHER)
 define("getattr", Kind.OTHER, lambda input, name: None)
 define("size", Kind.OTHER, with_any_options, shape_only="input", **FREE)
 define(

@@ -72,7 +72,7 @@ def region_from(source: Node, effects: Effects) -> Region | str:
     varying, faults = set(order), dict[Node, str]()
     for node in order[1:]:
         # After such a write, the graph's edges do not show all that the input reaches.
-        if effects.is_tangled(node):
+        if effects.has_hidden_writes(node):
             return f"{description(node)} shares memory that is written in place"
         if earlier := [faults[each] for each in value_inputs(node) if each in faults]:
             faults[node] = earlier[0]

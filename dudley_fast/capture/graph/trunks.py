@@ -1,65 +1,96 @@
-"""Finds generators' trunks among a graph's nodes, and runs them."""
+"""Finds generators' trunks among a graph's nodes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from ... import reference
-from ...dispatch import upsample
-from ...specs import Normalisation
-from ..upsampling import Block, longest_trunk
+from ...checks import FLOAT_DTYPES
+from ...plan.geometry import conv_geometry
+from ...plan.steps import UpsamplingStep
 from .effects import Effects
-from .nodes import activation_slope, arguments_of, example, operand, per_axis, storages
+from .nodes import (
+    activation_slope,
+    arguments_of,
+    example,
+    has_fixed_shapes,
+    is_in_place,
+    operand,
+    per_axis,
+    storages,
+)
 
 VECTORS = "weight", "bias", "running_mean", "running_var"
 
 
+class Block(NamedTuple):
+    """A transposed conv; then, but for a trunk's last, a BatchNorm and an activation."""
+
+    step: UpsamplingStep
+    weight: Node
+    vectors: Sequence[Node] = ()
+    increment: Node | None = None  # that of BatchNorm's counter, which the kernels take over
+
+
 class Trunk(NamedTuple):
     nodes: list[Node]  # three for each block, and one for the last
-    blocks: list[tuple[Any, ...]]  # `Block`s of nodes, without BatchNorm's counter
+    blocks: list[Block]
 
 
 def only_reader(node: Node | None, effects: Effects) -> Node | None:
-    if node is None or len(node.users) != 1 or effects.is_tangled(node):
+    if node is None or len(node.users) != 1 or effects.has_hidden_writes(node):
         return None
     (reader,) = node.users
     return reader if reader.op != "output" and operand(reader) is node else None
 
 
-def transposed_conv(node: Node | None) -> tuple[Any, ...] | None:
+def transposed_conv(node: Node | None) -> Block | None:
     given = arguments_of(node, "conv_transpose2d")
     if given is None or given["bias"] is not None or example(given["input"]).ndim != 4:
         return None
-    pairs = [per_axis(given[name], 2) for name in ("stride", "padding", "output_padding")]
-    return given["weight"], (*pairs, given["groups"], per_axis(given["dilation"], 2))
+    names = "stride", "padding", "dilation", "output_padding"
+    stride, padding, dilation, extra = pairs = [per_axis(given[name], 2) for name in names]
+    weight, groups = given["weight"], given["groups"]
+    if not has_fixed_shapes(weight, (*pairs, groups)) or example(node).dtype not in FLOAT_DTYPES:
+        return None
+    geometry = conv_geometry(example(weight).shape, stride, padding, dilation, groups)
+    return Block(UpsamplingStep(geometry, (extra[0], extra[1])), weight)
+
+
+def increment_before(norm: Node) -> Node | None:
+    """`num_batches_tracked.add_(1)`, if nothing else in the graph reads that counter."""
+    node = norm.prev
+    given = arguments_of(node, "add")
+    if given is None or not is_in_place(node) or node.users:
+        return None
+    counter, step = given["input"], (given["other"], given["alpha"])
+    is_counter = (example(counter).ndim, example(counter).dtype) == (0, torch.int64)
+    is_alone = counter.op == "placeholder" and len(counter.users) == 1
+    return node if is_counter and is_alone and step == (1, 1) else None
 
 
 def trunk_from(first: Node, effects: Effects) -> Trunk | None:
     nodes, blocks = [first], []
-    while conv := transposed_conv(nodes[-1]):
+    while block := transposed_conv(nodes[-1]):
+        blocks.append(block)
         norm = only_reader(nodes[-1], effects)
         activation = only_reader(norm, effects)
         following, given = only_reader(activation, effects), arguments_of(norm, "batch_norm")
         if not (norm and activation and following and given and transposed_conv(following)):
-            blocks.append((*conv, None, None))
             break
         longer, slope = [*nodes, norm, activation, following], activation_slope(activation)
-        settings = given["momentum"], given["eps"]
+        momentum, eps = given["momentum"], given["eps"]
         if (
             slope is None
             or given["training"] is not True
-            or not all(isinstance(number, float) for number in settings)
+            or not (isinstance(momentum, float) and isinstance(eps, float))
             or not all(given[name] for name in VECTORS)
             or not can_run_as_one(longer, effects)
         ):
-            blocks.append((*conv, None, None))
             break
-        nodes = longer
-        blocks.append((*conv, (*(given[name] for name in VECTORS), *settings), slope))
+        nodes, step = longer, block.step._replace(slope=slope, momentum=momentum, eps=eps)
+        blocks[-1] = Block(step, block.weight, [given[n] for n in VECTORS], increment_before(norm))
     return Trunk(nodes, blocks) if len(blocks) > 1 else None
 
 
@@ -86,19 +117,3 @@ def find_trunks(graph: Graph, effects: Effects) -> list[Trunk]:
         if not is_taken and (trunk := trunk_from(node, effects)):
             trunks.append(trunk)
     return trunks
-
-
-def run_trunk(x: Tensor, spelled: Sequence[Any], planar: bool) -> Tensor:
-    counter = torch.empty((), dtype=torch.int64, device=x.device)  # the graph keeps the real one
-    blocks = [
-        Block(weight, options, norm and Normalisation._make((*norm[:4], counter, *norm[4:])), slope)
-        for weight, options, norm, slope in spelled
-    ]
-    if len(trunk := longest_trunk(blocks, x)) == len(blocks):
-        return upsample(x, trunk, planar)
-    for weight, options, norm, slope in blocks:
-        x = F.conv_transpose2d(x, weight, None, *options)
-        if norm is not None:
-            x = F.batch_norm(x, *norm[2:4], *norm[:2], True, norm.momentum, norm.eps)
-            x = reference.activated(x, slope)
-    return x

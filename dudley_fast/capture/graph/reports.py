@@ -1,0 +1,73 @@
+"""What became of a graph's convs and matrix products: a row for each, and their work."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from ... import _torch
+from ..request import LayerReport, fused_report
+from .calls import geometry_of
+from .effects import Effects
+from .fusion import Link, as_link
+from .nodes import Call, call_of, example, module_path
+from .ops import Kind
+from .trunks import Trunk
+
+
+class Products(NamedTuple):
+    """Those of a graph that is yet to be rewritten."""
+
+    graph: Graph
+    runs: Sequence[Sequence[Link]]
+    trunks: Sequence[Trunk]
+
+    def each(self) -> Iterator[tuple[Node, Call, Any]]:
+        """With the link or the trunk's block that takes it, or None."""
+        fused: dict[Node, Any] = {link.nodes[0]: link for run in self.runs for link in run}
+        for trunk in self.trunks:
+            fused.update(zip(trunk.nodes[::3], trunk.blocks, strict=True))
+        for node in self.graph.nodes:
+            call = call_of(node)
+            if call and (call.op.kind in (Kind.CONV, Kind.MATRIX) or call.op.name.endswith("mm")):
+                yield node, call, fused.get(node)
+
+    def multiply_adds(self) -> tuple[int, int]:
+        """Those that are fused, and all, at the sizes of the capture."""
+        counts = [(multiply_adds(node, call), fused) for node, call, fused in self.each()]
+        return sum(count for count, fused in counts if fused), sum(count for count, _ in counts)
+
+    def rows(self, effects: Effects, device: torch.device | None) -> list[LayerReport]:
+        """`device` is for examples that have none."""
+        rows = []
+        for node, call, fused in self.each():
+            path, y = module_path(node), example(node)
+            report = partial(fused_report, path, device or y.device, y.dtype)
+            if isinstance(fused, Link):
+                v, options = example(fused.v), map_arg(fused.options, example)
+                parts = v.ndim, fused.slope, bool(fused.g), bool(fused.bias), fused.gain
+                rows.append(report(geometry_of(v, options), *parts))
+            elif fused:
+                row = report(fused.step.geometry, 4, fused.step.slope)
+                work = row.work.replace("conv2d +", "conv2d + BatchNorm +")
+                rows.append(row._replace(work=f"transposed {work}"))
+            else:
+                rows.append(LayerReport(path, call.op.name, str(as_link(node, effects))))
+        return rows
+
+
+def multiply_adds(node: Node, call: Call) -> int:
+    x, weight, *_ = (example(value) for value in call.given.values())
+    if call.op.name == "addmm":
+        x = weight
+    if call.op.kind is not Kind.CONV:
+        return size_of(example(node).shape) * size_of(x.shape[-1:])
+    images = x if "transpose" in call.op.name else example(node)
+    return size_of(images.shape) * size_of(weight.shape[1:])
+
+
+def size_of(shape: Sequence[Any]) -> int:
+    return math.prod(n if type(n) is int else _torch.size_at_capture(n) for n in shape)

@@ -1,0 +1,266 @@
+"""Turns a graph's layers into fused runs, and readies its region for the closed form."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import Graph, Node, map_arg
+
+from ... import _torch
+from ...autograd.linearised import constant_term, selecting_amax
+from ...dispatch import SharedWeights, run_plan, run_trunk
+from ..lazy_weight import lazy_weight
+from . import calls
+from .effects import Effects
+from .fusion import Link
+from .layouts import eager_planar, settle_layouts
+from .linearity import bounds_of
+from .nodes import (
+    activation_slope,
+    arguments_of,
+    call_of,
+    example,
+    has_fixed_shapes,
+    is_in_place,
+    nodes_in,
+    operand,
+    set_arguments,
+)
+from .ops import Kind
+from .trunks import Trunk
+
+
+class FusedRun(NamedTuple):
+    """A call of `run_plan` that has no plan yet, because its results' formats are still open."""
+
+    node: Node
+    links: Sequence[Link]
+    layers: list[tuple[Any, ...]]  # for `calls.planned`
+    results: dict[Node, tuple[int, bool]]  # each one's step, and whether it may be written to
+
+
+class Rewriter:
+    """Gives `graph` a first input: the unit of `linearised.py`, or None. `root` gets the plans."""
+
+    def __init__(
+        self, root: nn.Module, graph: Graph, effects: Effects, region: frozenset[Node]
+    ) -> None:
+        self.root, self.graph, self.effects, self.region = root, graph, effects, region
+        self.successors: dict[Node, Node] = {}
+        self.products: dict[tuple[Node, float], Node] = {}
+        self.fused: list[FusedRun] = []
+        with graph.inserting_before():
+            self.unit = graph.placeholder("dudley_fast_unit")
+
+    def rewrite(
+        self,
+        runs: Sequence[Sequence[Link]],
+        trunks: Sequence[Trunk],
+        from_outside: bool,
+    ) -> None:
+        in_runs = {node for run in runs for link in run for node in link.nodes + link.late_nodes}
+        for node in list(self.graph.nodes):
+            if node in self.region and node not in in_runs:
+                self.make_homogeneous(node)
+        for run in sorted(runs, key=lambda run: self.effects.order[run[-1].last]):
+            self.fuse(run)
+        for trunk in trunks:
+            self.fuse_trunk(trunk)
+        results = {node for fused in self.fused for node in fused.results}
+        planar = settle_layouts(self.graph, self.effects, results)
+        for k, fused in enumerate(self.fused):
+            fused.node.update_arg(0, self.plan(fused, planar, from_outside))
+            self.share_weights(fused, self.fused[:k])
+
+    def current(self, node: Node) -> Node:
+        """What stands for `node` now. An operand may be another run's result."""
+        return self.current(self.successors[node]) if node in self.successors else node
+
+    def call(self, place: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+        with self.graph.inserting_before(place):
+            return self.graph.call_function(function, arguments)
+
+    def replace(self, old: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+        return self.succeed(old, self.call(old.next, function, *arguments))
+
+    def succeed(self, old: Node, new: Node) -> Node:
+        new.meta, self.successors[old] = old.meta, new
+        self.effects.modes[new] = self.effects.modes[old]
+        if old in self.region:
+            self.region |= {new}
+        old.replace_all_uses_with(new, lambda user: user is not new)
+        return new
+
+    def make_homogeneous(self, node: Node) -> None:
+        """Prepares an op that no run has taken for the closed form."""
+        if (call := call_of(node)) is None:
+            return  # the input
+        op, given = call
+        if (slope := activation_slope(node)) is not None:
+            options = slope, is_in_place(node), self.effects.overwritten_later(node)
+            self.replace(node, calls.rectified, operand(node), self.unit, *options)
+            self.graph.erase_node(node)
+        elif op.saturates:
+            bounds = bounds_of(call)
+            self.replace(node, calls.clamped, operand(node), self.unit, op.name, bounds)
+            self.graph.erase_node(node)
+        elif op.name == "addmm":
+            term, _ = self.homogeneous_terms(node, (given["input"], given["mat1"]))
+            set_arguments(node, input=term)
+        elif op.name == "amax":
+            axes = given["dim"], given["keepdim"]
+            self.replace(node, selecting_amax, operand(node), self.unit, *axes)
+            self.graph.erase_node(node)
+        elif op.kind is Kind.JOIN:
+            set_arguments(node, tensors=self.homogeneous_terms(node, given["tensors"]))
+        elif op.kind is Kind.SUM:
+            first, second = self.homogeneous_terms(node, (given["input"], given["other"]))
+            set_arguments(node, input=first, other=second)
+        elif (bias := given.get("bias")) is not None:
+            set_arguments(node, bias=None)
+            later_axes = 0 if op.name == "linear" else example(node).ndim - 2
+            self.replace(node, calls.biased, node, self.unit, bias, later_axes)
+
+    def homogeneous_terms(self, node: Node, terms: Sequence[Any]) -> list[Node]:
+        partner = next(term for term in terms if term in self.region)
+        return [
+            term
+            if term in self.region
+            else self.call(node, constant_term, term, partner, self.unit)
+            for term in terms
+        ]
+
+    def scaled(self, value: Node, gain: float, place: Node, spare: list[Node]) -> Node:
+        value = self.current(value)
+        like, product = example(value), arguments_of(value, "mul")
+        if (
+            product
+            and not (is_in_place(value) or self.effects.has_hidden_writes(value))
+            and isinstance(factor := product["other"], float)
+            and example(product["input"]).dtype == like.dtype
+        ):
+            # An equalised learning rate: one pass over the weight serves both factors.
+            spare.append(value)
+            value, gain, place = product["input"], factor * gain, value
+        elif gain == 1:
+            return value
+        is_constant = value.op == "placeholder" and not self.effects.is_written(value)
+        if not (is_constant and self.effects.has_one_mode and (value, gain) in self.products):
+            self.products[value, gain] = self.call(place, operator.mul, value, gain)
+            self.products[value, gain].meta["example_value"] = like
+        return self.products[value, gain]
+
+    def operands_of(self, link: Link, place: Node, spare: list[Node]) -> list[Node]:
+        gains = 1 if link.g else link.gain, link.gain, link.gain
+        pairs = zip(link.operands(), gains, strict=True)
+        operands = [self.scaled(value, gain, place, spare) for value, gain in pairs if value]
+        if link.bias and example(link.bias).ndim != 1:
+            operands[-1] = self.call(place, torch.flatten, operands[-1])
+        return operands
+
+    def fuse(self, run: Sequence[Link]) -> None:
+        head, place = run[0].nodes[0], run[-1].last
+        norms = [node for link in run for node in link.replaced]
+        spare = list(norms)
+        operands = {link: self.operands_of(link, place, spare) for link in run}
+        parameters = [each for link in run for each in operands[link]]
+        unit = self.unit if head in self.region else None
+        node = self.call(place.next, run_plan, None, operand(head), parameters, unit, None)
+        layers = [
+            (operands[k][0], k.options, k.covers, k.slope, bool(k.g), bool(k.bias)) for k in run
+        ]
+        results = self.take_results(run, node)
+        self.fused.append(FusedRun(node, run, layers, results))
+        for norm in dict.fromkeys(norms):
+            self.put_off(norm)
+        for each in dict.fromkeys(spare):
+            if not each.users:
+                self.graph.erase_node(each)
+
+    def take_results(self, run: Sequence[Link], node: Node) -> dict[Node, tuple[int, bool]]:
+        """Erases `run`'s nodes. Whatever else read a link's result now reads it from `node`."""
+        order, place, after = self.effects.order, run[-1].last, node.next
+        written = {
+            link: any(map(self.effects.overwritten_later, [link.nodes[-1], *link.late_nodes]))
+            for link in run
+        }
+        results: dict[Node, tuple[int, bool]] = {}
+        for step, link in reversed(list(enumerate(run))):
+            for late in reversed(link.late_nodes):
+                (self.successors[late],) = late.all_input_nodes
+                late.replace_all_uses_with(self.successors[late])
+                self.graph.erase_node(late)
+            for reshape in reversed(link.reshapes):
+                if not reshape.users and link is not run[-1]:
+                    self.graph.erase_node(reshape)
+                elif order[reshape] < order[place]:
+                    after.prepend(reshape)
+                    after = reshape
+            if (old := link.nodes[-1]).users or link is run[-1]:
+                after = self.succeed(old, self.call(after, operator.getitem, node, None))
+                results = {after: (step, written[link]), **results}
+            for each in reversed(link.nodes):
+                self.graph.erase_node(each)
+        for index, result in enumerate(results):
+            result.update_arg(1, index)
+        return results
+
+    def put_off(self, norm: Node) -> None:
+        """The old weight norm's hook stores the weight, so the graph would still compute it."""
+        output, given = self.graph.output_node(), arguments_of(norm, _torch.WEIGHT_NORM)
+        if given and list(norm.users) == [output]:
+            operands = given["v"], given["g"]
+            if all(n.op == "placeholder" and not self.effects.is_written(n) for n in operands):
+                output.replace_input_with(norm, self.call(output, lazy_weight, *operands))
+
+    def plan(self, fused: FusedRun, planar: set[Node], from_outside: bool) -> Node:
+        outputs = [
+            (step, example(node).ndim, node in planar or example(node).ndim < 3, written)
+            for node, (step, written) in fused.results.items()
+        ]
+        layers = fused.layers
+        if not all(has_fixed_shapes(v, options) for v, options, *_ in layers):
+            return self.call(fused.node, calls.planned, layers, outputs, from_outside)
+        examples = list[Any](map_arg(layers, example))
+        return self.constant(fused.node, calls.planned(examples, outputs, from_outside))
+
+    def constant(self, place: Node, value: object) -> Node:
+        setattr(self.root, name := f"dudley_fast_{place.name}", value)
+        with self.graph.inserting_before(place):
+            return self.graph.create_node("get_attr", name)
+
+    def share_weights(self, fused: FusedRun, earlier: Sequence[FusedRun]) -> None:
+        """As where `forward` runs one critic on real and on fake."""
+        parameters, head = fused.node.args[2], fused.links[0].nodes[0]
+        for other in earlier:
+            if (
+                other.node.args[2] == parameters
+                and other.layers == fused.layers
+                and self.effects.modes[other.links[0].nodes[0]] == self.effects.modes[head]
+                and not any(map(self.effects.is_written, nodes_in(parameters)))
+            ):
+                if other.node.args[4] is None:
+                    other.node.update_arg(4, self.call(other.node, SharedWeights))
+                fused.node.update_arg(4, other.node.args[4])
+                return
+
+    def fuse_trunk(self, trunk: Trunk) -> None:
+        first, last = trunk.nodes[0], trunk.nodes[-1]
+        parameters, statistics = [block.weight for block in trunk.blocks], list[Node]()
+        for _, weight, vectors, increment in trunk.blocks[:-1]:
+            # The kernels always count, so they get a spare where the graph keeps the real counter.
+            counter = operand(increment) if increment else self.call(last, spare_counter, weight)
+            parameters += vectors[:2]
+            statistics += *vectors[2:], counter
+        steps = self.constant(last, tuple(block.step for block in trunk.blocks))
+        parameters, planar = list(map(self.current, parameters)), eager_planar(last) is not False
+        self.replace(last, run_trunk, steps, operand(first), parameters, statistics, planar)
+        increments = [block.increment for block in trunk.blocks if block.increment]
+        for node in reversed([*increments, *trunk.nodes]):
+            self.graph.erase_node(node)
+
+
+def spare_counter(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty((), dtype=torch.int64)
