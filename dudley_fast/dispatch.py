@@ -18,7 +18,7 @@ from .backends import backend_for, forced_name
 from .binding import Binding, Bindings
 from .layout import as_images, from_images, image_size, looks_planar, memory_format
 from .plan.plans import Plan
-from .plan.steps import UpsamplingStep
+from .plan.steps import ConvStep, UpsamplingStep
 from .specs import Layer
 
 __all__ = ["SharedWeights", "is_traced", "run_plan", "run_trunk", "scores_and_r1_of_plan"]
