@@ -53,7 +53,7 @@ def checked_passes(
         checks.conv_input(x.shape[1], image_size(as_images(x)), plan.steps[0])
         return None
     passes = Passes(plan, backend_for(x), x, parameters)
-    records = torch.is_grad_enabled() and (x.requires_grad or any(passes.learns))
+    records = torch.is_grad_enabled() and (x.requires_grad or bool(passes.learning_steps))
     return passes, x.requires_grad if records else None
 
 

@@ -15,7 +15,7 @@ from .. import _torch
 from ..binding import Saved
 from ..layout import as_images
 from .engine import Grads, will_use, without_autocast
-from .passes import Passes, Tensors, wanted_steps
+from .passes import Passes, Tensors
 from .recorded import differentiate_input_gradient
 from .saved import bound_backward, keep, recalled
 
@@ -112,7 +112,7 @@ class InputGradient(Function):
             uses = list(map(will_use, edges[:count]))
             triples = zip(ctx.steps, dys, uses, strict=True)
             returned = tuple([(k, dy.shape) for k, dy, is_used in triples if is_used])
-            wanted = wanted_steps(passes.plan, edges[count:])
+            wanted = passes.wanted_steps(edges[count:])
             options, norms = (passes, returned, wanted), ctx.parameters.norms(wanted)
             if outcome := bound_backward(ctx, tangent, options, grads, saved, norms):
                 tangents, d_parameters = iter(outcome[0][0]), outcome[0][1]

@@ -36,12 +36,6 @@ def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
     return layers
 
 
-def wanted_steps(plan: Plan, edges: Sequence[Any]) -> tuple[int, ...]:
-    """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
-    # Under `autograd.grad`, each yes costs a C++ exception, so one a step must do.
-    return tuple([k for k, place in enumerate(plan.places) if any(map(will_use, edges[place]))])
-
-
 def mark_of(parameter: Tensor) -> tuple[Any, ...]:
     return parameter.shape, parameter.dtype, parameter.device
 
@@ -56,7 +50,8 @@ class Passes:
         self.plan, self.dtype = plan, x.dtype
         self.source_shape, self.planar_input = x.shape, looks_planar(images)
         self.marks = list(map(mark_of, parameters))
-        self.learns = [any(each.requires_grad for each in parameters[at]) for at in plan.places]
+        learns = (any(each.requires_grad for each in parameters[at]) for at in plan.places)
+        self.learning_steps = tuple(k for k, it_does in enumerate(learns) if it_does)
         self.is_frozen = [not parameters[at.start].requires_grad for at in plan.places]
         self.shapes: list[tuple[int, ...]] = [tuple(images.shape)]  # each step's input, and more
         for k, step in enumerate(plan.steps):
@@ -68,6 +63,15 @@ class Passes:
             self.planar_input and all(map(self.is_planar, plan.outputs)),
         )
         self.backend = backend.for_plan(sizes)
+
+    def wanted_steps(self, edges: Sequence[Any]) -> tuple[int, ...]:
+        """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
+        places, steps = self.plan.places, self.learning_steps
+        # Under `autograd.grad`, each yes costs a C++ exception, so the two ends answer for all.
+        for k in steps[:: len(steps) - 1 or 1]:
+            if not any(map(will_use, edges[places[k]])):
+                return tuple([k for k in steps if any(map(will_use, edges[places[k]]))])
+        return steps
 
     def input_size(self, k: int) -> Size:
         return self.shapes[k][2], self.shapes[k][3]
@@ -125,7 +129,7 @@ class Passes:
         returned = {output.step: output for output in self.plan.outputs}
         outputs, masks, inputs = [], [], []
         for k, layer in enumerate(layers):
-            inputs.append(x if keeps_inputs and self.learns[k] else None)
+            inputs.append(x if keeps_inputs and k in self.learning_steps else None)
             output, is_last = returned.get(k), k == len(layers) - 1
             planar = output is not None and self.is_planar(output)
             epilogue = Epilogue(

@@ -105,14 +105,14 @@ class Parameters:
             self.tensors[place] = None
 
     def unchanged(self, places: Sequence[int]) -> list[Tensor]:
-        tensors = [self.tensors[place] for place in places]
-        if versions(tensors) != [self.versions[place] for place in places]:
+        tensors = list(map(self.tensors.__getitem__, places))
+        if versions(tensors) != list(map(self.versions.__getitem__, places)):
             raise changed_parameter()
         return tensors
 
     def norms(self, steps: Sequence[int]) -> list[Tensor]:
         """The v and g of those of `steps` that have them."""
-        return self.unchanged([place for k in steps for place in self.plan.norm_places[k]])
+        return self.unchanged(sum(map(self.plan.norm_places.__getitem__, steps), ()))
 
     def with_plain(self, weights: Sequence[Tensor]) -> list[Tensor]:
         plain = iter(weights)

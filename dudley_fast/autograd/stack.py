@@ -12,7 +12,7 @@ from ..binding import Binding, Saved
 from ..layout import as_images
 from .engine import Grads, will_use, without_autocast
 from .input_gradient import recorded_input_gradient
-from .passes import Passes, Tensors, layers_of, wanted_steps
+from .passes import Passes, Tensors, layers_of
 from .recorded import recorded_backward, stock_backward
 from .saved import Parameters, bound_backward, keep, recalled
 from .sharding import lasting
@@ -102,7 +102,7 @@ class Stack(Function):
     @without_autocast
     def backward(ctx: Any, *dys: Tensor | None) -> Grads:
         passes, edges = ctx.passes, ctx.next_functions
-        want_x, wanted = will_use(edges[0]), wanted_steps(passes.plan, edges[1:])
+        want_x, wanted = will_use(edges[0]), passes.wanted_steps(edges[1:])
         if not (want_x or wanted) or not [dy for dy in dys if dy is not None]:
             return (None,) * (1 + len(edges))
         saved = recalled(ctx)

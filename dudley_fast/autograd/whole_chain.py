@@ -22,7 +22,7 @@ from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
 from ..specs import Epilogue
 from .engine import Grads, will_use, without_autocast
-from .passes import Partials, Passes, Tensors, layers_of, wanted_steps
+from .passes import Partials, Passes, Tensors, layers_of
 from .recorded import differentiate_plan
 from .saved import Parameters, bound_backward, keep, opened, recalled
 from .stack import Forward, apply_stack
@@ -85,7 +85,7 @@ class ScoresAndR1(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
         passes, edges, saved = ctx.passes, ctx.next_functions, recalled(ctx)
         if not torch.is_grad_enabled():
-            wanted = wanted_steps(passes.plan, edges[1:])
+            wanted = passes.wanted_steps(edges[1:])
             options, norms = (passes, will_use(edges[0]), wanted), ctx.parameters.norms(wanted)
             if outcome := bound_backward(ctx, backward, options, grads, saved, norms):
                 return None, *outcome[0]
