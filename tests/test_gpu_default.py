@@ -35,7 +35,7 @@ def test_the_critic_step_is_within_twice_pytorchs_error(backend, dtype, gpu, pre
         exact, stock = plain.twin(critic, torch.float64), plain.stock_twin(critic)
         truth = flat_grads(plain.critic_loss(exact, real.double(), fake.double()), exact)
         with df.use_backend(backend):
-            assert backend_for(real).runs_kernels
+            assert backend_for(real).waits_on_launches
             ours = df.DudleyLoss().critic(critic, real, fake).loss
         pairs = (ours, critic), (plain.critic_loss(stock, real, fake), stock)
         errors.append([[plain.error(flat_grads(*pair), truth)] for pair in pairs])
