@@ -140,10 +140,14 @@ def test_the_eager_copy_runs_nothing_of_ours():
 
     model = nn.Sequential(
         df.WNConv2d(3, 8, 3, padding=1, padding_mode="reflect", negative_slope=0.2),
+        df.WNConvTranspose2d(8, 8, 1),
         nn.Flatten(2),
         Doubled(8, 8, 5, 2, dilation=2, groups=2, negative_slope=0.0),
-        df.WNLinear(28, 2),
+        df.WNConvTranspose1d(8, 4, 3, 2, 1, 1, negative_slope=0.1),
+        df.WNLinear(56, 2),
     )
+    layers = [getattr(df, name) for name in df.__all__ if name.startswith("WN")]
+    assert all(any(isinstance(module, layer) for module in model) for layer in layers)
     x = images()
     y = eager_twin(df.accelerate(model))(x)
     torch.testing.assert_close(y, model(x))

@@ -39,16 +39,18 @@ def test_filters_leave_a_numbers_layer_as_it_is():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["3d"], "'3d' is neither"), (["transposed", "layer"], "no layer is transposed and layer")],
+    [(["3d"], "'3d' is neither"), (["1d", "channels-last"], "no layer is 1d and channels-last")],
 )
 def test_filters_that_match_nothing_are_named(words, message):
     with pytest.raises(ValueError, match=message):
         draw_trials(5, 0, words)
 
 
-@pytest.mark.parametrize("order", AXES["order"])
-def test_every_peer_of_every_kind_computes_what_we_do(order):
-    for trial in draw_trials(7, 3, [order, "tiny", "fp32"]):
+@pytest.mark.parametrize(
+    ("interface", "order"), list(zip(AXES["interface"], AXES["order"], strict=True))
+)
+def test_every_peer_of_every_kind_computes_what_we_do(interface, order):
+    for trial in draw_trials(7, 3, [interface, order, "tiny", "fp32"]):
         race = Race(case_of(trial, TOY), TOY)
         assert ("three primitives" in race.errors) == (order == "second" and trial.kind != "linear")
         assert max(race.errors.values()) < 1e-4, trial

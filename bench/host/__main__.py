@@ -20,9 +20,7 @@ from .steps import STEPS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="WORD", help="steps with it in their names")
-    parser.add_argument(
-        "--profile", action="store_true", help="also list the most called functions"
-    )
+    parser.add_argument("--profile", action="store_true", help="also list every function called")
     parser.add_argument("--out", type=Path, help="also write the records to this JSON file")
     args = parser.parse_args()
     if torch.cuda.is_available():
@@ -47,7 +45,7 @@ def main() -> None:
                 if args.profile:
                     print(name, backend)
                     with df.use_backend(backend):
-                        profile_of(ours).strip_dirs().sort_stats("calls").print_stats(60)
+                        profile_of(ours).strip_dirs().sort_stats("calls").print_stats()
     print(*host_tables(records), sep="\n\n")
     if args.out:
         args.out.write_text(json.dumps(records))

@@ -72,8 +72,16 @@ def conv(
     return convolution(input, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
-def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    stride, padding, output_padding, groups, dilation = options
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
     return convolution(x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 

@@ -18,7 +18,7 @@ AXES = {
     "precision": ("fp32", "bf16"),
 }
 # The draw of a plain run.
-DROP_IN = {"count": 48, "seed": 0, "words": ("layer", "first", "fp32")}
+DROP_IN = {"count": 56, "seed": 0, "words": ("layer", "first", "fp32")}
 SEARCHED_LAYERS = 10_000
 
 
@@ -62,16 +62,12 @@ def matching(seed: int, numbers: Collection[int], allowed: dict[str, list[str]])
     for number in numbers:
         kind = KINDS_IN_TURN[number % len(KINDS_IN_TURN)]
         size = AXES["size"][number % len(SIZES)]
-        # There is no drop-in transposed layer.
-        interfaces = [i for i in allowed["interface"] if kind != "transposed" or i == "accelerate"]
-        if kind not in allowed["kind"] or size not in allowed["size"] or not interfaces:
+        if kind not in allowed["kind"] or size not in allowed["size"]:
             continue
         random = Random(f"{seed} {number}")
         layer = draw_layer(random, kind, size)
         norm = random.choice(("hook", "parametrization", None, None))
-        ways = [
-            random.choice(each) for each in (interfaces, allowed["order"], allowed["precision"])
-        ]
+        ways = [random.choice(allowed[axis]) for axis in ("interface", "order", "precision")]
         if (layout := AXES["format"][layer.channels_last]) in allowed["format"]:
             # Of torch's two weight norms, the hook takes the host less time.
             norm = norm if ways[0] == "accelerate" else "hook"

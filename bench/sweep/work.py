@@ -28,10 +28,13 @@ def conv_options(layer: Layer) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in names} if layer.sides else {}
 
 
+def class_name(layer: Layer) -> str:
+    return f"Conv{'Transpose' * layer.transposed}{len(layer.sides)}d" if layer.sides else "Linear"
+
+
 def stock_model(layer: Layer, weight_norm: str | None) -> nn.Sequential:
-    name = f"Conv{'Transpose' * layer.transposed}{len(layer.sides)}d" if layer.sides else "Linear"
     sizes = layer.inputs, layer.outputs, *[layer.kernel] * bool(layer.sides)
-    module = getattr(nn, name)(*sizes, bias=layer.bias, **conv_options(layer))
+    module = getattr(nn, class_name(layer))(*sizes, bias=layer.bias, **conv_options(layer))
     if weight_norm:
         wrap = nn.utils.weight_norm if weight_norm == "hook" else parametrizations.weight_norm
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -42,7 +45,7 @@ def stock_model(layer: Layer, weight_norm: str | None) -> nn.Sequential:
 
 
 def drop_in(layer: Layer, stock: nn.Module) -> nn.Module:
-    kind: Any = (df.WNLinear, df.WNConv1d, df.WNConv2d)[len(layer.sides)]
+    kind = getattr(df, f"WN{class_name(layer)}")
     sizes = layer.inputs, layer.outputs, *[layer.kernel] * bool(layer.sides)
     module = kind(*sizes, bias=layer.bias, negative_slope=layer.slope, **conv_options(layer))
     module.to(stock.weight_v.device).load_state_dict(stock.state_dict())
@@ -50,7 +53,7 @@ def drop_in(layer: Layer, stock: nn.Module) -> nn.Module:
 
 
 def as_function(layer: Layer, module: Any, ours: bool) -> Forward:
-    name = f"conv{len(layer.sides)}d" if layer.sides else "linear"
+    name = class_name(layer).replace("Transpose", "_transpose").lower()
     v, g, bias, options = module.weight_v, module.weight_g, module.bias, conv_options(layer)
     if ours:
         op = getattr(df.functional, f"wn_{name}")
