@@ -8,11 +8,12 @@ from torch import Tensor
 from . import _torch, checks, reference
 from .autograd.engine import autocast_dtype
 from .autograd.library import stack_of_ops
-from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_stack
+from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
 from .autograd.loss_scale import LossScale
 from .autograd.passes import Passes, layers_of
 from .autograd.stack import Forward, SharedWeights, apply_stack
 from .autograd.upsampling import Trunk, apply_upsampling
+from .autograd.walking import stock_results
 from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
 from .backends import backend_for, forced_name
 from .binding import Binding, Bindings
@@ -96,14 +97,13 @@ def run_plan(
 def stock_outputs(
     plan: Plan, x: Tensor, parameters: Sequence[Tensor], unit: Tensor | None
 ) -> tuple[Tensor, ...]:
-    results, outputs = [as_images(x)], []
-    for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
-        if unit is not None and x.numel() > 0:
-            results.append(stock_open_stack(results[-1], unit, layer, step.output_padding))
-        else:
-            results.append(reference.step(results[-1], layer, step.output_padding))
+    images, outputs = as_images(x), []
+    if unit is not None and x.numel() > 0:
+        results = stock_open_results(plan, images, parameters, unit)
+    else:
+        results = stock_results(plan, images, parameters)
     for k, ndim, planar, _ in plan.outputs:
-        layout = memory_format(looks_planar(results[0]) if planar is None else planar)
+        layout = memory_format(looks_planar(images) if planar is None else planar)
         outputs.append(from_images(results[k + 1].contiguous(memory_format=layout), ndim))
     return tuple(outputs)
 

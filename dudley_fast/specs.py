@@ -39,10 +39,12 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None
     sample_scale: Tensor | None = None  # multiplies the bias, one factor a sample
     addend: Tensor | None = None  # of the result's shape and dtype, in any layout
+    keep_sum: bool = False  # store the values so far too, channels-last
     slope: float | None = None  # multiplies the values where the mask is off
     mask: Tensor | None = None  # a mask kept earlier; without one, the values' own signs
     keep_mask: bool = False
     written: bool = False  # the values may be overwritten while that mask is still needed
+    late_addend: Tensor | None = None  # channels-last
     moments: bool = False  # sum the values, and their products with `partner`, by channel
     partner: Tensor | None = None  # channels-last; the values themselves when absent
     planar: bool = False
@@ -54,6 +56,7 @@ class Result(NamedTuple):
     mask: Tensor | None = None  # in the back end's own format
     moments: Tensor | None = None  # (2, parts, channels) float64, to be summed over the parts
     planar_copy: Tensor | None = None  # may be left out where `values` are planar
+    kept_sum: Tensor | None = None
 
 
 class Normalisation(NamedTuple):

@@ -31,7 +31,7 @@ def input_gradient(
 ) -> tuple[Any, list[Any]]:
     filters, _ = prepared
     deltas = passes.all_deltas(filters, masks, dys)
-    dx = passes.source_grad(filters, deltas[0])
+    dx = passes.source_grad(filters, masks, dict(enumerate(deltas)))
     # Only the derivatives of the unit's gradient matter, so its value is left 0.
     results = (dx,) if unit_dtype is None else (dx, dx.new_zeros(len(dx), dtype=unit_dtype))
     return results, [deltas]

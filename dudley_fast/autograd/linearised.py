@@ -21,13 +21,13 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images
-from ..plan.geometry import Size
-from ..specs import Layer
+from ..plan.plans import Plan
 from .engine import Grads, autocast_dtype, backward_pass, wanted_grads, without_autocast
 from .input_gradient import recorded_input_gradient
 from .loss_scale import LossScale
 from .passes import Passes, layers_of
 from .saved import Parameters, restored, save
+from .walking import walked
 
 
 def linearised_call(
@@ -85,14 +85,21 @@ def selecting_amax(x: Tensor, unit: Tensor | None, dims: Any, keepdim: bool) -> 
     return x.amax(dims, keepdim)
 
 
-def stock_open_stack(
-    x: Tensor, unit: Tensor | None, layer: Layer, output_padding: Size | None
-) -> Tensor:
-    """One layer of an `OpenStack`, for tensors that no kernel can read."""
-    x = reference.step(x, layer._replace(slope=None, bias=None), output_padding)
-    if layer.bias is not None:
-        x = x + constant_term(layer.bias.to(x.dtype)[:, None, None], x, unit)
-    return x if layer.slope is None else Rectify.apply(x, layer.slope, True)
+def stock_open_results(
+    plan: Plan, images: Tensor, parameters: Sequence[Tensor], unit: Tensor
+) -> list[Tensor]:
+    """Those of an `OpenStack`'s steps, for tensors that no kernel can read."""
+    layers = layers_of(plan, parameters)
+
+    def affine(k: int, x: Tensor) -> Tensor:
+        linear, bias = layers[k]._replace(slope=None, bias=None), layers[k].bias
+        z = reference.step(x, linear, plan.steps[k].output_padding)
+        return z if bias is None else z + constant_term(bias.to(z.dtype)[:, None, None], z, unit)
+
+    def activated(k: int, z: Tensor) -> Tensor:
+        return z if plan.slopes[k] is None else Rectify.apply(z, plan.slopes[k], True)
+
+    return walked(plan, images, affine, activated)
 
 
 class Linearised(Function):

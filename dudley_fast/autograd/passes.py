@@ -1,14 +1,15 @@
 """The passes over a plan's steps, outside autograd. A delta is a pre-activation's gradient.
 
-    forward           a_l = m_l (W_l a_(l-1) + b_l), and the masks m
+    forward           a_l = m_l z_l, where z_l = W_l a_(l-1) + b_l + any residual z_j; the masks m
     deltas            delta_l = m_l (W_(l+1)^T delta_(l+1) + the gradient of a_l as an output)
+                                + the delta of any step that takes z_l as its residual
     tangent           u_l = m_l (W_l u_(l-1) + c b_l), the derivative of the deltas' pass
     weight gradients  wgrad(a_(l-1), delta_l) for a loss, wgrad(u_(l-1), delta_l) for a penalty
 
 Every Function is made of these, and so is every way to take R1.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,7 @@ from ..backends.interface import Filters
 from ..layout import as_images, from_images, looks_planar, memory_format
 from ..plan.geometry import Size
 from ..plan.plans import Output, Plan, Sizes
+from ..plan.steps import SOURCE
 from ..specs import Epilogue, Layer, PartialGrads, Result
 from .engine import will_use
 from .saved import changed_parameter
@@ -57,6 +59,9 @@ class Passes:
         for k, step in enumerate(plan.steps):
             checks.conv_input(self.shapes[k][1], self.input_size(k), step)
             self.shapes.append((len(x), step.out_channels, *step.output_size(self.input_size(k))))
+            if step.residual is not None and self.shapes[step.residual + 1] != self.shapes[-1]:
+                shapes = self.shapes[step.residual + 1], self.shapes[-1]
+                raise RuntimeError(f"a residual sum's terms must have one shape, not {shapes}")
         sizes = Sizes(
             tuple(step.geometry for step in plan.steps),
             tuple(self.shapes[k + step.transposed] for k, step in enumerate(plan.steps)),
@@ -110,12 +115,33 @@ class Passes:
                 biases.append(None if bias is None else self.backend.lasting_bias(shared[k], bias))
         return shared, biases
 
-    def applied(self, k: int, filters: Sequence[Filters], x: Tensor, epilogue: Epilogue) -> Result:
-        step = self.plan.steps[k]
+    def applied(
+        self,
+        k: int,
+        filters: Sequence[Filters],
+        x: Tensor,
+        epilogue: Epilogue,
+        sums: dict[int, Tensor],
+    ) -> Result:
+        """Step `k`. It takes its residual out of `sums`, and leaves its own sum if that is one."""
+        step, is_residual = self.plan.steps[k], k in self.plan.residual_readers
+        addend = None if step.residual is None else sums.pop(step.residual)
+        epilogue = epilogue._replace(addend=addend, keep_sum=is_residual and step.slope is not None)
         if step.transposed:
             size = self.input_size(k + 1)
-            return self.backend.input_grad(x, filters[k], step.geometry, size, epilogue)
-        return self.backend.conv(x, filters[k], step.geometry, epilogue)
+            result = self.backend.input_grad(x, filters[k], step.geometry, size, epilogue)
+        else:
+            result = self.backend.conv(x, filters[k], step.geometry, epilogue)
+        if is_residual:
+            sums[k] = result.values if result.kept_sum is None else result.kept_sum
+        return result
+
+    def entered(self, x: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        """The input, and the `sums` for `applied`."""
+        if SOURCE not in self.plan.residual_readers:
+            return x, {}
+        x = self.backend.arrange(x)
+        return x, {SOURCE: x}
 
     def forward(
         self,
@@ -125,9 +151,12 @@ class Passes:
         keeps_masks: bool,
         keeps_inputs: bool,
     ) -> tuple[tuple[Tensor, ...], Tensors, Tensors]:
-        """The outputs, the masks, and the inputs of the steps that learn."""
+        """The outputs, the masks with the input's last, and the inputs of the steps that learn."""
         returned = {output.step: output for output in self.plan.outputs}
-        outputs, masks, inputs = [], [], []
+        outputs, masks, inputs, source_mask = [], [], [], None
+        x, sums = self.entered(x)
+        if (slope := self.plan.slopes[SOURCE]) is not None:
+            x, source_mask, *_ = self.backend.activate(x, slope, keeps_masks)
         for k, layer in enumerate(layers):
             inputs.append(x if keeps_inputs and k in self.learning_steps else None)
             output, is_last = returned.get(k), k == len(layers) - 1
@@ -140,13 +169,13 @@ class Passes:
                 planar=planar and is_last,
                 planar_copy=planar and not is_last,
             )
-            x, mask, _, copy = self.applied(k, filters, x, epilogue)
+            x, mask, _, copy, _ = self.applied(k, filters, x, epilogue, sums)
             if output is not None:
                 y = x if copy is None else copy
                 # Detached, because autograd forbids writing to a view that a Function made.
                 outputs.append(y if output.ndim == 4 else from_images(y, output.ndim).detach())
             masks.append(mask)
-        return tuple(outputs), masks, inputs
+        return tuple(outputs), [*masks, source_mask], inputs
 
     def entering(self, dys: Tensors) -> dict[int, Tensor]:
         """The outputs' gradients that are given, as images, by step."""
@@ -165,10 +194,15 @@ class Passes:
             delta = delta.contiguous(memory_format=memory_format(self.backend.planar))
         else:
             delta = self.backend.gate(delta, mask, slope)
+        residual_deltas = {steps[top].residual: delta}
         yield top, delta
         for k in reversed(range(lowest, top)):
             gating = Epilogue(addend=entering.get(k), slope=steps[k].slope, mask=masks[k])
-            delta = self.input_grad(k + 1, filters, delta, gating)
+            gating = gating._replace(late_addend=residual_deltas.pop(k, None))
+            delta = residual_deltas[steps[k].residual] = self.input_grad(
+                k + 1, filters, delta, gating
+            )
+            residual_deltas.pop(None, None)
             yield k, delta
 
     def all_deltas(self, filters: Sequence[Filters], masks: Tensors, dys: Tensors) -> list[Tensor]:
@@ -182,8 +216,26 @@ class Passes:
             return self.backend.conv(delta, filters[k], step.geometry, epilogue).values
         return self.backend.input_grad(delta, filters[k], step.geometry, size, epilogue).values
 
-    def source_grad(self, filters: Sequence[Filters], first_delta: Tensor) -> Tensor:
-        dx = self.input_grad(0, filters, first_delta, Epilogue(planar=self.planar_input))
+    def source_images_grad(
+        self,
+        filters: Sequence[Filters],
+        masks: Tensors,
+        deltas: Mapping[int, Tensor],
+        planar: bool,
+        samples: int | None = None,
+    ) -> Tensor:
+        """For the first `samples`. `deltas` has the first step's, and the residual reader's."""
+        late = deltas.get(self.plan.residual_readers.get(SOURCE, SOURCE))
+        mask, late = (None if each is None else each[:samples] for each in (masks[SOURCE], late))
+        gating = Epilogue(
+            slope=self.plan.slopes[SOURCE], mask=mask, late_addend=late, planar=planar
+        )
+        return self.input_grad(0, filters, deltas[0][:samples], gating)
+
+    def source_grad(
+        self, filters: Sequence[Filters], masks: Tensors, deltas: Mapping[int, Tensor]
+    ) -> Tensor:
+        dx = self.source_images_grad(filters, masks, deltas, self.planar_input)
         return dx if len(self.source_shape) == 4 else dx.view(self.source_shape).detach()
 
     def weight_grad(
@@ -208,7 +260,9 @@ class Passes:
     ) -> tuple[dict[int, Tensor], dict[int, Partials]]:
         """The `returned` steps' tangents, and the `wanted` ones' partials. Biases need `c`."""
         (filters, biases), tangents, partials = prepared, {}, {}
-        u = self.backend.arrange(u)
+        u, sums = self.entered(self.backend.arrange(u))
+        if (mask := masks[SOURCE]) is not None:
+            u = self.backend.gate(u, mask, self.plan.slopes[SOURCE] or 0.0)
         end = max([0, *(k for k in wanted if k < len(deltas)), *(k + 1 for k in returned)])
         for k, (step, delta) in enumerate(zip(self.plan.steps, deltas, strict=False)):
             if k in wanted:
@@ -216,7 +270,7 @@ class Passes:
             if k < end:
                 bias = None if c is None else biases[k]
                 epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
-                u = self.applied(k, filters, u, epilogue).values
+                u = self.applied(k, filters, u, epilogue, sums).values
             if k in returned:
                 tangents[k] = u
         return tangents, partials

@@ -13,12 +13,14 @@ from torch import Tensor
 from .. import reference
 from ..binding import Saved, in_plain_copy
 from ..layout import as_images, from_images
+from ..plan.steps import SOURCE
 from ..specs import Layer
 from . import primitives
 from .engine import Grads, checked_grads, differentiate_again, wanted_grads
 from .passes import Passes, Tensors, layers_of
 from .primitives import Gate, PreparedWeight, Site, WithHistory
 from .saved import Parameters, changed_parameter, opened
+from .walking import stock_results, walked
 
 
 def check_parameters(passes: Passes, parameters: Parameters, places: Sequence[int]) -> None:
@@ -49,9 +51,7 @@ def stock_backward(ctx: Any, saved: Saved, dys: Tensors) -> Grads:
     plan, (_, plain_weights, _, (x, _)) = ctx.passes.plan, opened(saved)
 
     def stock(x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        results = [as_images(x)]
-        for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
-            results.append(reference.step(results[-1], layer, step.output_padding))
+        results = stock_results(plan, as_images(x), parameters)
         return [from_images(results[output.step + 1], output.ndim) for output in plan.outputs]
 
     return differentiate_plan(ctx, stock, [x], plain_weights, dys)
@@ -74,13 +74,13 @@ class Primitives:
     def gated(self, k: int, values: Tensor, *biases: Tensor) -> Tensor:
         if (mask := self.masks[k]) is None:
             return values
-        slope, backend = self.layers[k].slope, self.passes.backend
+        slope, backend = self.passes.plan.slopes[k], self.passes.backend
         result: Tensor = Gate.apply(values, mask.detach(), slope, backend, *biases)
         return result
 
-    def forward(self, k: int, x: Tensor) -> Tensor:
+    def affine(self, k: int, x: Tensor) -> Tensor:
         z, bias = self.product(k, x, self.passes.plan.steps[k].transposed), self.layers[k].bias
-        return self.gated(k, z if bias is None else z + bias.to(z.dtype).view(-1, 1, 1))
+        return z if bias is None else z + bias.to(z.dtype).view(-1, 1, 1)
 
     def deltas(self, entering: dict[int, Tensor], lowest: int) -> dict[int, Tensor]:
         top = max(entering)
@@ -90,8 +90,18 @@ class Primitives:
         for k in reversed(range(lowest, top + 1)):
             dy = entering[k] if k == top else self.input_grad(k + 1, deltas[k + 1])
             dy = dy + entering[k] if k < top and k in entering else dy
-            deltas[k] = self.gated(k, dy, *(biases if k == top_mask else ()))
+            deltas[k] = self.with_residual(
+                k, self.gated(k, dy, *(biases if k == top_mask else ())), deltas
+            )
         return deltas
+
+    def with_residual(self, k: int, delta: Tensor, deltas: dict[int, Tensor]) -> Tensor:
+        reader = self.passes.plan.residual_readers.get(k)
+        return delta + deltas[reader] if reader in deltas else delta
+
+    def source_grad(self, deltas: dict[int, Tensor]) -> Tensor:
+        dx = self.with_residual(SOURCE, self.gated(SOURCE, self.input_grad(0, deltas[0])), deltas)
+        return dx.reshape(self.passes.source_shape)
 
     def input_grad(self, k: int, delta: Tensor) -> Tensor:
         return self.product(k, delta, not self.passes.plan.steps[k].transposed)
@@ -113,19 +123,19 @@ def recorded_backward(
     if not is_plain:
         return stock_backward(ctx, saved, dys)
     passes, plan = ctx.passes, ctx.passes.plan
-    (filters, _), plain_weights, masks, (x, later_inputs) = opened(saved)
+    (filters, _), plain_weights, masks, (x, seen) = opened(saved)
     layers = layers_of(plan, ctx.parameters.with_plain(plain_weights))
     biases = [plan.places[k].stop - 1 for k in range(max(wanted)) if plan.steps[k].biased]
     norms = [place for k in wanted for place in plan.norm_places[k]]
     check_parameters(passes, ctx.parameters, norms + biases)
     steps = Primitives(ctx, layers, filters, masks)
 
-    # Weight gradients need each layer's input as it was, but with its history.
-    inputs = [as_images(x)]
-    for k, values in enumerate(later_inputs[: max(wanted)]):
-        y = steps.forward(k, inputs[k])
-        inputs.append(y if values is None else WithHistory.apply(values.detach(), y))
+    def as_it_was(k: int, z: Tensor) -> Tensor:
+        """Weight gradients need each layer's input with its old values, and with its history."""
+        y, values = steps.gated(k, z), seen[k + 1]
+        return y if values is None else WithHistory.apply(values.detach(), y)
 
+    inputs = walked(plan, as_images(x), steps.affine, as_it_was, max(wanted))
     grads: list[Tensor | None] = [None] * plan.operand_count
     deltas = steps.deltas(passes.entering(dys), 0 if want_x else min(wanted))
     for k in set(wanted) & set(deltas):
@@ -134,7 +144,7 @@ def recorded_backward(
         d_bias = None if bias is None else delta.sum((0, 2, 3), dtype=bias.dtype)
         found = *primitives.parameter_grads(d_weight, v, g), d_bias
         grads[plan.places[k]] = [grad for grad in found if grad is not None]
-    return steps.input_grad(0, deltas[0]).reshape(x.shape) if want_x else None, *grads
+    return steps.source_grad(deltas) if want_x else None, *grads
 
 
 def differentiate_input_gradient(
@@ -148,7 +158,7 @@ def differentiate_input_gradient(
         steps = Primitives(ctx, layers, filters, masks)
         pairs = zip(ctx.steps, operands, strict=False)
         deltas = steps.deltas({k: dy.reshape(passes.shapes[k + 1]) for k, dy in pairs}, 0)
-        dx = steps.input_grad(0, deltas[0]).reshape(passes.source_shape)
+        dx = steps.source_grad(deltas)
         s = reference.widened(dx.new_zeros(len(dx)))
         for k, delta in deltas.items() if grads[1:] else ():
             if (bias := layers[k].bias) is not None:

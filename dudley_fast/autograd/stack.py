@@ -10,6 +10,7 @@ from torch.autograd import Function
 from .. import _torch
 from ..binding import Binding, Saved
 from ..layout import as_images
+from ..plan.steps import SOURCE
 from .engine import Grads, will_use, without_autocast
 from .input_gradient import recorded_input_gradient
 from .passes import Passes, Tensors, layers_of
@@ -50,9 +51,11 @@ class Forward:
         else:
             filters = passes.filters(layers, self.source_learns)
             trees += [(filters, ())] if records or self.shares else []
-        outputs, masks, inputs = passes.forward(layers, filters, as_images(x), records, records)
+        images = as_images(x)
+        outputs, masks, inputs = passes.forward(layers, filters, images, records, records)
         if records:
-            trees += [tensors[at] for at in plan.plain_weight_places], masks, (x, inputs[1:])
+            inputs = [None if each is images else each for each in inputs]  # x is saved once
+            trees += [tensors[at] for at in plan.plain_weight_places], masks, (x, inputs)
         return outputs, trees
 
 
@@ -67,13 +70,16 @@ def backward(
     masks: Tensors,
     operands: Any,
 ) -> tuple[Any, list[Any]]:
-    (filters, _), (x, later_inputs) = prepared, operands
-    inputs, partials, dx = [as_images(x), *later_inputs], {}, None
+    (filters, _), (x, inputs) = prepared, operands
+    partials, for_source = {}, {}
     for k, delta in passes.deltas(filters, masks, dys, 0 if want_x else min(wanted)):
         if k in wanted:
-            partials[k] = passes.weight_grad(k, inputs[k], delta, with_bias=True)
-        if k == 0 and want_x:
-            dx = passes.source_grad(filters, delta)
+            partials[k] = passes.weight_grad(
+                k, as_images(x) if inputs[k] is None else inputs[k], delta, with_bias=True
+            )
+        if k == 0 or passes.plan.steps[k].residual == SOURCE:
+            for_source[k] = delta
+    dx = passes.source_grad(filters, masks, for_source) if want_x else None
     return (dx, *passes.parameter_grads(wanted, partials, norms, plain_weights)), []
 
 

@@ -20,7 +20,6 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
-from ..specs import Epilogue
 from .engine import Grads, will_use, without_autocast
 from .passes import Partials, Passes, Tensors, layers_of
 from .recorded import differentiate_plan
@@ -42,8 +41,8 @@ class ScoresWithR1:
             filters, biases = passes.for_tangent(layers, filters)
         (scores,), masks, _ = passes.forward(layers, filters, images, True, False)
         deltas = passes.all_deltas(filters, masks, [torch.ones_like(scores)])
-        like_x = Epilogue(planar=not is_channels_last(images))
-        g = passes.input_grad(0, filters, deltas[0][: self.penalised], like_x)
+        by_step, planar = dict(enumerate(deltas)), not is_channels_last(images)
+        g = passes.source_images_grad(filters, masks, by_step, planar, self.penalised)
         results = scores, passes.backend.squared_norms(g)
         plain_weights = [parameters[at] for at in plan.plain_weight_places]
         saved = (filters, biases), plain_weights, masks, deltas, x, g
@@ -58,7 +57,9 @@ def backward(
     x, dx, partials = as_images(source), None, dict[int, Partials]()
     c = x.new_zeros(len(x)) if d_scores is None else d_scores.reshape(-1).contiguous()
     if want_x:  # R1 is piecewise constant in x, so it adds nothing
-        slopes = g if len(g) == len(x) else passes.input_grad(0, prepared[0], deltas[0], Epilogue())
+        slopes = g
+        if len(g) < len(x):
+            slopes = passes.source_images_grad(prepared[0], masks, dict(enumerate(deltas)), False)
         dx = (slopes * c.view(-1, 1, 1, 1)).to(memory_format=memory_format(passes.planar_input))
         dx = dx.view(source.shape).detach()
     if wanted:

@@ -74,6 +74,9 @@ class Backend(Protocol):
     def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
         """By itself and summed, for a transposed conv, whose `weight_grad` has `dy` as its x."""
 
+    def activate(self, x: Tensor, slope: float, keep_mask: bool) -> Result:
+        """LeakyReLU by itself, where no conv comes before it."""
+
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         """`dy` times `slope` where `mask` is off. A slope of 0 selects."""
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .geometry import Geometry
-from .steps import ConvStep
+from .steps import SOURCE, ConvStep
 
 
 class Output(NamedTuple):
@@ -36,9 +36,17 @@ class Plan:
     """Made by `plan_of`, and compared by identity, which costs a warm call nothing."""
 
     def __init__(
-        self, steps: tuple[ConvStep, ...], outputs: tuple[Output, ...], from_outside: bool
+        self,
+        steps: tuple[ConvStep, ...],
+        outputs: tuple[Output, ...],
+        from_outside: bool,
+        source_slope: float | None,
     ) -> None:
         self.steps, self.outputs, self.from_outside = steps, outputs, from_outside
+        self.slopes = *(step.slope for step in steps), source_slope  # so `SOURCE` indexes it too
+        self.residual_readers = {
+            step.residual: k for k, step in enumerate(steps) if step.residual is not None
+        }
         counts = [1 + step.normed + step.biased for step in steps]
         ends = list(itertools.accumulate(counts, initial=0))
         self.operand_count = ends[-1]
@@ -51,10 +59,19 @@ class Plan:
 
 @lru_cache(4096)
 def plan_of(
-    steps: tuple[ConvStep, ...], outputs: tuple[Output, ...], from_outside: bool = True
+    steps: tuple[ConvStep, ...],
+    outputs: tuple[Output, ...],
+    from_outside: bool = True,
+    source_slope: float | None = None,
 ) -> Plan:
-    """`from_outside`: the input's gradient may go further than the model's own parameters."""
+    """`from_outside`: the input's gradient may go further than the model's own parameters.
+
+    `source_slope` is that of an activation before the first step.
+    """
     returned = [output.step for output in outputs]
     if returned != sorted(set(returned)) or returned[-1] != len(steps) - 1:
         raise ValueError(f"outputs must ascend to the last step, but are those of {returned}")
-    return Plan(steps, outputs, from_outside)
+    residuals = [(step.residual, k) for k, step in enumerate(steps) if step.residual is not None]
+    if len(dict(residuals)) < len(residuals) or not all(SOURCE <= j < k for j, k in residuals):
+        raise ValueError(f"each residual must be another earlier step's, but they are {residuals}")
+    return Plan(steps, outputs, from_outside, source_slope)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .geometry import Geometry, Size
 
+SOURCE = -1  # the plan's input, in the place of a step's number
+
 
 class ConvStep(NamedTuple):
     """leaky_relu(conv(x, g * v / |v|) + bias). Its operands: v, then any g and bias."""
@@ -13,6 +15,8 @@ class ConvStep(NamedTuple):
     normed: bool
     biased: bool
     output_padding: Size | None = None  # makes it the transposed conv: that one's input gradient
+    # Added before the activation: an earlier step's sum, from before its own, or the plan's input.
+    residual: int | None = None
 
     @property
     def transposed(self) -> bool:

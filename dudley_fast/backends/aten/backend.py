@@ -37,16 +37,22 @@ def finish(values: Tensor, epilogue: Epilogue, planar: bool = False) -> Result:
         values.add_((bias if scale is None else by_sample(scale) * bias).to(values.dtype))
     if epilogue.addend is not None:
         values.add_(epilogue.addend)
+    kept_sum = values if epilogue.keep_sum else None
     if slope is not None and epilogue.mask is not None:
-        gate_into(values, values, epilogue.mask, slope)
+        out = torch.empty_like(values) if epilogue.keep_sum else values
+        values = gate_into(out, values, epilogue.mask, slope)
     elif slope is not None:
         # The values are their own mask, for free, from before the activation or from after it.
         mask = values if epilogue.keep_mask else None
-        values = reference.activated(values, slope, in_place=mask is None or not epilogue.written)
+        are_needed = epilogue.keep_sum or (epilogue.keep_mask and epilogue.written)
+        values = reference.activated(values, slope, in_place=not are_needed)
+        mask = values if epilogue.keep_mask and epilogue.keep_sum else mask
+    if epilogue.late_addend is not None:
+        values.add_(epilogue.late_addend)
     # Detached, because autograd forbids writing to a view that a Function made.
     out = laid_out(values, epilogue.planar or planar).detach()
     copy = planar_copy(out) if epilogue.planar_copy and not planar else None
-    return Result(out, mask, planar_copy=copy)
+    return Result(out, mask, planar_copy=copy, kept_sum=kept_sum)
 
 
 def planar_copy(values: Tensor) -> Tensor:
@@ -135,6 +141,10 @@ class AtenBackend:
 
     def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
         return bias_grad(dy, sample_scale)[0]
+
+    def activate(self, x: Tensor, slope: float, keep_mask: bool) -> Result:
+        y = reference.activated(x.contiguous(memory_format=memory_format(self.planar)), slope)
+        return Result(y, y if keep_mask else None)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         layout = memory_format(self.planar)

@@ -192,6 +192,8 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         launch(kernel, *operands, native, self.to_fill(out), get_num_threads())
         if epilogue.addend is not None and not activates:
             out.add_(epilogue.addend)
+        if epilogue.late_addend is not None:
+            out.add_(epilogue.late_addend)
         copy = aten.planar_copy(out) if epilogue.planar_copy else None
         # Only an `out` that is to be planar can have been made otherwise.
         return Result(laid_out(out, planar=True) if epilogue.planar else out, kept, None, copy)
@@ -199,6 +201,9 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
+        if epilogue.keep_sum or (epilogue.addend is not None and epilogue.mask is None):
+            values = self.conv(x, filters, geometry, Epilogue(*epilogue[:2])).values
+            return aten.finish(values, epilogue._replace(bias=None))
         problem = self.problem(geometry, x.shape[0], image_size(x))
         conv, x = problem.reading(x)
         y = blank_images(x, problem.output_shape, planar=False)
@@ -209,7 +214,8 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
-        if epilogue.bias is not None or epilogue.keep_mask:  # of a transposed conv
+        own_signs = epilogue.slope is not None and epilogue.mask is None
+        if epilogue.bias is not None or epilogue.keep_sum or own_signs:  # of a transposed conv
             values = self.input_grad(dy, filters, geometry, size, Epilogue()).values
             return aten.finish(values, epilogue)
         problem = self.problem(geometry, dy.shape[0], size)

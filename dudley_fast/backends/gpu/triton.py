@@ -38,8 +38,8 @@ def input_grad_work(
     dy: Tensor, geometry: Geometry, size: Size, epilogue: Epilogue
 ) -> tuple[Geometry, Size, Product]:
     """The input gradient as the kernel runs it."""
-    by_channel = epilogue.bias is not None or epilogue.keep_mask or epilogue.planar_copy
-    if geometry.taps > 1 and geometry.covers(size) and not (epilogue.planar or by_channel):
+    flags = epilogue.planar, epilogue.keep_mask, epilogue.planar_copy, epilogue.keep_sum
+    if geometry.taps > 1 and geometry.covers(size) and epilogue.bias is None and not any(flags):
         # Each pixel meets one tap of a covering conv: the others would multiply zeros.
         geometry, size = geometry.flattened(), (1, 1)
     return geometry, size, input_grad_product(dy, geometry, size)
@@ -169,6 +169,9 @@ class TritonBackend:
 
     def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
         return bias_grad(dy, sample_scale).sum(0)
+
+    def activate(self, x: Tensor, slope: float, keep_mask: bool) -> Result:
+        return apply_epilogue(x, Epilogue(slope=slope, keep_mask=keep_mask))
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         return apply_epilogue(dy, Epilogue(slope=slope, mask=mask)).values

@@ -78,7 +78,7 @@ def sum_splits(outcome: Result | PartialGrads) -> object:
 
 def finished(values: Tensor, epilogue: Epilogue, groups: int) -> Result:
     """cuDNN's result with the epilogue in one more launch, if it has anything to do."""
-    steps = epilogue.bias, epilogue.addend, epilogue.slope
+    steps = epilogue.bias, epilogue.addend, epilogue.slope, epilogue.late_addend
     if all(step is None for step in steps) and not (epilogue.moments or epilogue.planar_copy):
         return Result(laid_out(values, epilogue.planar).detach())
     return apply_epilogue(values, epilogue, groups)

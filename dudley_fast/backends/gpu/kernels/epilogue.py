@@ -1,6 +1,6 @@
 """What follows a conv, applied to a tile while it is in registers:
 
-    y = where(mask, 1, slope) * (conv + sample_scale * bias + addend)
+    y = where(mask, 1, slope) * (conv + sample_scale * bias + addend) + late_addend
 
 The mask is one kept earlier, or the sign of the sum. A slope of 0 selects as torch's ReLU does,
 where a product could give NaN. Masks are uint8 and channels-last, with eight channels to a byte
@@ -38,6 +38,8 @@ class Operands(NamedTuple):
     moments: Tensor | None
     partner: Tensor | None
     planar_copy: Tensor | None
+    kept_sum: Tensor | None
+    late_addend: Tensor | None
 
 
 class Style(NamedTuple):
@@ -112,7 +114,8 @@ def finish_tile(
     """Finish and store `acc`: the group's channels from `first`, at a column of pixels."""
     WIDTH: tl.constexpr = CHANNELS // GROUPS
     ACROSS: tl.constexpr = GROUPS * ((WIDTH + acc.shape[1] - 1) // acc.shape[1])
-    strips = in_strips(acc, STRIP if E.partner is None and E.addend is None else STRIP // 2)
+    LOADS: tl.constexpr = E.partner is not None or E.addend is not None or E.late_addend is not None
+    strips = in_strips(acc, STRIP // 2 if LOADS else STRIP)
     for k in tl.static_range(len(strips)):
         start = first + k * strips[0].shape[1]
         finish_strip(
@@ -175,6 +178,9 @@ def finish_strip(
     if E.addend is not None:
         addend = pointers(E.addend, sample, pixel, channel, pixels, CHANNELS, S.planar_addend)
         acc += tl.load(addend, mask=inside, other=0.0).to(tl.float32)
+    if E.kept_sum is not None:
+        kept = E.kept_sum + row_start + column[None, :]
+        tl.store(kept, acc.to(E.kept_sum.dtype.element_ty), mask=inside)
     if E.slope is not None:
         if E.mask is not None:
             on = load_mask(E.mask, row_start, live, first, WIDTH, COLUMNS, S.mask_per_byte)
@@ -185,6 +191,9 @@ def finish_strip(
         if E.new_mask is not None:
             store_mask(E.new_mask, on, row_start, live, first, WIDTH)
         acc = tl.where(on, acc, 0.0 if S.selects else acc * E.slope)
+    if E.late_addend is not None:
+        late = tl.load(E.late_addend + row_start + column[None, :], mask=inside, other=0.0)
+        acc += late.to(tl.float32)
 
     if E.moments is not None:
         acc = tl.where(live, acc, 0.0)
@@ -279,6 +288,8 @@ def allocate(
         moments,
         epilogue.partner,
         blank_images(source, shape, planar=True) if epilogue.planar_copy else None,
+        blank_images(source, shape, planar=False) if epilogue.keep_sum else None,
+        epilogue.late_addend,
     )
 
 
@@ -296,7 +307,9 @@ def style_of(operands: Operands, source: Tensor, *others: Tensor, tf32: bool = F
 
 
 def result_of(operands: Operands) -> Result:
-    return Result(operands.out, operands.new_mask, operands.moments, operands.planar_copy)
+    return Result(
+        operands.out, operands.new_mask, operands.moments, operands.planar_copy, operands.kept_sum
+    )
 
 
 def apply_epilogue(source: Tensor, epilogue: Epilogue, groups: int = 1) -> Result:

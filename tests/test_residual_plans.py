@@ -1,0 +1,104 @@
+"""Plans with an activation before the first conv, and with residual sums."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dudley_fast as df
+from dudley_fast import dispatch
+from dudley_fast.plan.geometry import Geometry
+from dudley_fast.plan.plans import Output, plan_of
+from dudley_fast.plan.steps import SOURCE, ConvStep
+
+from .support import plain
+
+SLOPES = 0.1, 0.0, None
+
+
+class Drawn:
+    """Convs that keep the shape, then one that gives a score."""
+
+    def __init__(self, seed, width, dtype, device="cpu", depth=4):
+        dice, steps, untaken = random.Random(seed), [], [SOURCE]
+        for k in range(depth):
+            dilation, takes = dice.choice((1, 2)), dice.random() < 0.7
+            shape = Geometry(width, width, 3, 3, 1, 1, *[dilation] * 4)
+            residual = untaken.pop(dice.randrange(len(untaken))) if takes else None
+            flags = dice.random() < 0.5, dice.random() < 0.8, dice.choice((None, None, (0, 0)))
+            steps.append(ConvStep(shape, dice.choice(SLOPES), *flags, residual))
+            untaken.append(k)
+        steps.append(ConvStep(Geometry(width, 1, 4, 5), None, False, True))
+        outputs = Output(dice.randrange(depth)), Output(depth, 1)
+        self.plan, self.scoring = (
+            plan_of(tuple(steps), each, True, SLOPES[seed % 3]) for each in (outputs, outputs[1:])
+        )
+        self.parameters = [
+            (torch.randn(shape, dtype=dtype, device=device) / width).requires_grad_()
+            for geometry, _, normed, biased, *_ in steps
+            for shape in (geometry.weight_shape, *[geometry.out_channels] * (normed + biased))
+        ]
+        x = torch.randn(3, width, 4, 5, dtype=dtype, device=device)
+        self.x = x.to(memory_format=torch.channels_last) if seed % 2 else x
+
+    def fused(self, x):
+        return dispatch.run_plan(self.plan, x, self.parameters)
+
+    def eager(self, x):
+        flat, sums, results = iter(self.parameters), {SOURCE: x}, []
+        x = plain.activated(x, self.plan.slopes[SOURCE])
+        for k, step in enumerate(self.plan.steps):
+            weight, shape = next(flat), step.geometry
+            if step.normed:
+                weight = plain.normalised(weight, next(flat).view(-1, 1, 1, 1))
+            conv, bias = F.conv_transpose2d if step.transposed else F.conv2d, None
+            bias = next(flat) if step.biased else None
+            z = conv(x, weight, bias, padding=shape.padding, dilation=shape.dilation)
+            sums[k] = z + sums.get(step.residual, 0)
+            results.append(x := plain.activated(sums[k], step.slope))
+        return results[self.plan.outputs[0].step], x.flatten()
+
+    def derivatives(self, run, x, use):
+        inputs = [x, *self.parameters]
+        if use == "closed form" and run == self.fused:
+            values = dispatch.scores_and_r1_of_plan(self.scoring, x, self.parameters, 2)
+        elif use in ("closed form", "penalty"):
+            scores, r1 = plain.scores_and_r1(lambda x: run(x)[1], x)
+            values = scores, r1[:2]
+        else:
+            values = run(x)[: 1 if use == "feature alone" else 2]
+        loss = sum(value.sin().sum() for value in values)
+        if use == "second order":
+            loss = sum(g.square().sum() for g in plain.grads(loss, inputs, create_graph=True))
+        return [*values, *plain.grads(loss, inputs)]
+
+    def check(self, use, tolerance, calls):
+        for _ in range(calls):
+            x = torch.randn_like(self.x).requires_grad_()
+            values, truths = (self.derivatives(run, x, use) for run in (self.fused, self.eager))
+            plain.assert_close(values, truths, tolerance)
+
+
+USES = "first order", "feature alone", "penalty", "closed form", "second order"
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("seed", range(6))
+def test_in_float64(seed, use):
+    Drawn(seed, 3, torch.float64).check(use, 1e-9, calls=1)
+
+
+@pytest.mark.parametrize("use", USES[:4])
+@pytest.mark.parametrize("seed", range(6))
+def test_on_the_cpu_kernels_until_they_are_replayed(seed, use):
+    with df.use_backend("native"):
+        Drawn(seed, (16, 19)[seed % 2], torch.float32).check(use, 1e-4, calls=4)
+
+
+@pytest.mark.parametrize(("seed", "use"), [(12, "first order"), (15, "closed form")])
+def test_the_gpu_kernels_take_all_of_it_in_their_epilogues(seed, use, device, launches):
+    model = Drawn(seed, 8, torch.float32, device, depth=3)
+    assert len(model.plan.residual_readers) > 1
+    model.check(use, 1e-4, calls=1)
+    assert launches.count("epilogue") == (1 if use == "first order" else 2)  # the first activation
