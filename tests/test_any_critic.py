@@ -73,6 +73,16 @@ def read_before_and_after_a_write(m, x):
     return before + y
 
 
+def round_trip(m, x):
+    y = F.pad(m.conv(x).reshape(-1, 4, 6, 1, 6, 1), [0] * 6).reshape(x.shape)
+    return m.conv(y[:, :, :6].contiguous().relu())
+
+
+def write_to_a_padded_copy(m, x):
+    y = m.conv(x)
+    return F.pad(y, [0, 0]).relu_() + y
+
+
 def constant(x, *shape):
     return torch.linspace(-1, 2, math.prod(shape), dtype=x.dtype).view(shape)
 
@@ -102,6 +112,8 @@ QUALIFYING = {
     "a view of a conv": lambda m, x: m.conv(x).view(len(x), 4, 4, 9),
     "pixel shuffles": lambda m, x: F.pixel_unshuffle(F.pixel_shuffle(m.conv(x), 2), 2),
     "a read before a write": read_before_and_after_a_write,
+    "a round trip": round_trip,
+    "a copy by padding that is written to": write_to_a_padded_copy,
     "a shared layer": lambda m, x: m.conv(F.relu(m.conv(x))),
 }
 GENERAL = {
@@ -133,6 +145,36 @@ def test_awkward_critics(name):
     nodes = compare(*pair(Around((QUALIFYING | GENERAL)[name])), images())
     assert "Stack" in nodes
     assert ("Slopes" in nodes) == (name in QUALIFYING)
+
+
+def test_a_round_trip_does_not_end_a_run():
+    assert cases.graph_nodes(pair(Around(round_trip))[0](images())).count("Stack") == 2
+
+
+class Decoder(nn.ModuleList):
+    def forward(self, x):
+        for module in self:
+            x = module(x)
+        return x
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, lambda *modules: Decoder(modules)])
+@pytest.mark.parametrize("axes", [1, 2])
+def test_transposed_convs_are_layers_of_a_run(container, axes):
+    stock, ours = (nn.ConvTranspose1d, df.WNConvTranspose1d)
+    if axes == 2:
+        stock, ours = nn.ConvTranspose2d, df.WNConvTranspose2d
+    model = container(
+        nn.utils.weight_norm(stock(4, 6, 3, 2, 1, 1, groups=2)),
+        nn.LeakyReLU(0.1),
+        ours(6, 2, 2, dilation=2, negative_slope=0.2),
+        weight_norm(stock(2, 3, 2, bias=False)),
+    )
+    (fast, twin), x = pair(model), images(2, (4, *[3] * axes))
+    assert "Convolution" not in " ".join(compare(fast, twin, x))
+    first, *_ = (explanation := df.explain(fast, x)).layers
+    assert first.work == f"weight norm + transposed conv{axes}d + bias + LeakyReLU(0.1)"
+    assert explanation.fused_share == 1
 
 
 def test_our_layers_inside_a_module_join_its_runs():
@@ -366,5 +408,5 @@ def test_a_generators_trunk_is_fused_inside_a_module(reads_statistics):
     fast, twin = pair(WrappedGenerator(reads_statistics))
     for batch in (4, 3):
         assert ("Upsampling" in compare(fast, twin, images(batch, (5,)))) != reads_statistics
-    assert (df.explain(fast, images(4, (5,))).fused_share == 1) != reads_statistics
+    assert ("BatchNorm" in df.explain(fast, images(4, (5,))).layers[1].work) != reads_statistics
     assert "Upsampling" not in compare(fast.eval(), twin.eval(), images(4, (5,)))

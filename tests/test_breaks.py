@@ -72,7 +72,7 @@ STEPS = {
     custom_function: "it calls Cube, a custom autograd Function",
     item: "it branches on a tensor's values",
     branch: "it branches on a tensor's values",
-    spectrogram: "it calls isinstance, which Dynamo does not trace",
+    spectrogram: "it calls torch.jit.isinstance, which Dynamo does not trace",
     recurrent: "it calls GRU, a recurrent layer",
     checkpointed: "it calls a checkpoint",
 }

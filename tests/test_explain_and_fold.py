@@ -84,10 +84,26 @@ def test_explain_says_why_the_general_path_is_taken(build, words):
 
 
 def test_explain_says_why_a_layer_is_not_fused():
-    model = df.accelerate(Around(lambda m, x: m.up(x), up=nn.ConvTranspose2d(4, 4, 2)))
-    assert ("up", "conv_transpose2d", "there is no fused kernel for it", None) in df.explain(
-        model, torch.randn(2, 3, 8, 8)
-    ).layers
+    model = df.accelerate(
+        Around(lambda m, x: m.deep(x[:, :, None])[:, :, 0], deep=nn.Conv3d(4, 4, 1))
+    )
+    row = "deep", "conv3d", "there is no fused kernel for it", None
+    assert row in df.explain(model, torch.randn(2, 3, 8, 8)).layers
+
+
+class Blur(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.conv2d(x, torch.ones(4, 1, 1, 1), groups=4)
+
+
+def blurred(m, x):
+    return F.conv2d(Blur.apply(x), m.conv.weight)
+
+
+def test_explain_tells_a_modules_fused_conv_from_one_inside_a_function():
+    layers = df.explain(df.accelerate(Around(blurred)), torch.randn(2, 3, 8, 8)).layers
+    assert [not layer.why_not_fused for layer in layers] == [True, False, True, True]
 
 
 def test_explain_counts_flops_and_lists_each_product_once():

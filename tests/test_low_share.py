@@ -22,7 +22,9 @@ def behind_a_break(m, x):
 
 
 def upsampler():
-    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.Tanh(), nn.ConvTranspose2d(4, 8, 3))
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 1), nn.Tanh(), nn.ConvTranspose2d(4, 8, 3, output_padding=1, dilation=2)
+    )
 
 
 MOSTLY_UNFUSED = {

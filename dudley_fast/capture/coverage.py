@@ -48,9 +48,10 @@ def note_call(module: Any, x: Any, y: Any) -> None:
     if (tally := current.get()) is None or type(y) is not Tensor:
         return
     if isinstance(module, WNLayer):
-        work = y.numel() * math.prod(module.weight_v.shape[1:])
+        images = x if getattr(module, "transposed", False) else y
+        work = images.numel() * math.prod(module.weight_v.shape[1:])
         tally.add(work, work)
-    else:
+    else:  # reading `weight` may step a spectral norm
         images, width = (x, module.out_channels) if module.transposed else (y, module.in_channels)
         tally.add(0, images.numel() * math.prod(module.kernel_size) * width / module.groups)
 

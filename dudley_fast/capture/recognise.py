@@ -15,22 +15,20 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import _torch
-from ..nn import WNConv1d, WNConv2d, WNLinear
+from ..nn import WNConv1d, WNConv2d, WNConvTranspose1d, WNConvTranspose2d, WNLinear
 from ..nn.layers import WNLayer
 
 # The number of dimensions of each layer's batched input.
 INPUT_DIMENSIONS: dict[type, int] = {
-    nn.Linear: 2,
-    WNLinear: 2,
-    nn.Conv1d: 3,
-    WNConv1d: 3,
-    nn.Conv2d: 4,
-    WNConv2d: 4,
+    **dict.fromkeys((nn.Linear, WNLinear), 2),
+    **dict.fromkeys((nn.Conv1d, nn.ConvTranspose1d, WNConv1d, WNConvTranspose1d), 3),
+    **dict.fromkeys((nn.Conv2d, nn.ConvTranspose2d, WNConv2d, WNConvTranspose2d), 4),
 }
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 METHODS = ("__call__", _torch.CALL_WITH_HOOKS, "forward", _torch.CONV_FORWARD)
 # The functions that stock modules call by name, and that a patch may therefore replace.
 FUNCTIONS: dict[type, tuple[Any, str]] = {
+    nn.ConvTranspose1d: (F, "conv_transpose1d"),
     nn.ConvTranspose2d: (F, "conv_transpose2d"),
     nn.BatchNorm2d: (F, "batch_norm"),
     nn.ReLU: (F, "relu"),

@@ -1,6 +1,6 @@
 """How `scores_and_r1` and `explain` reach an accelerated model through any wrappers around it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ from torch import nn
 
 from .._torch import saving_hooks
 from ..backends import backend_name
-from ..plan.geometry import Geometry
+from ..plan.steps import ConvStep
+
+PRODUCTS = {2: "linear", 3: "conv1d", 4: "conv2d"}  # by the weight's dimensions
 
 
 class LayerReport(NamedTuple):
@@ -38,6 +40,7 @@ class Finding(NamedTuple):
     closed_form: bool
     reason: str
     breaks: tuple[Break, ...] = ()
+    multiply_adds: Sequence[int] = ()  # of each layer
 
 
 class Request(NamedTuple):
@@ -77,19 +80,16 @@ def fused_report(
     name: str,
     device: torch.device,
     dtype: torch.dtype,
-    geometry: Geometry,
+    step: ConvStep,
     weight_ndim: int,
-    slope: float | None,
-    normed: bool = False,
-    biased: bool = False,
     gain: float = 1,
 ) -> LayerReport:
     parts = {
-        "weight norm": normed,
-        {2: "linear", 3: "conv1d", 4: "conv2d"}[weight_ndim]: True,
-        "bias": biased,
-        f"LeakyReLU({slope})" if slope else "ReLU": slope is not None,
+        "weight norm": step.normed,
+        "transposed " * step.transposed + PRODUCTS[weight_ndim]: True,
+        "bias": step.biased,
+        f"LeakyReLU({step.slope})" if step.slope else "ReLU": step.slope is not None,
         "gain": gain != 1,
     }
     work = " + ".join(part for part, present in parts.items() if present)
-    return LayerReport(name, work, None, backend_name(device, dtype, geometry))
+    return LayerReport(name, work, None, backend_name(device, dtype, step.geometry))

@@ -15,6 +15,7 @@ from . import coverage
 from .breaks import FRAMEWORK, CaptureError
 from .capturing import Capture, Postponed
 from .recognise import (
+    INPUT_DIMENSIONS,
     has_stock_call,
     has_stock_convs,
     is_accelerated,
@@ -29,7 +30,8 @@ from .written import run_in_stretches, run_without_capture
 CAPTURE = "_dudley_fast_capture"
 OWN_FORWARD = "_dudley_fast_forward"  # an accelerated class's, whatever is patched over it
 ROUTE = _torch.CALL_OVERRIDE
-LAYERS = nn.Conv1d, nn.Conv2d, nn.Linear
+LAYERS = tuple(INPUT_DIMENSIONS)
+CONVS = torch.conv1d, torch.conv2d, torch.conv_transpose1d, torch.conv_transpose2d
 
 
 class Runner:
@@ -107,7 +109,7 @@ class Pieces:
         function = callee.__func__ if type(callee) is MethodType else callee
         code = getattr(function, "__code__", None)
         holds_break = type(code) is CodeType and (code.co_filename, code.co_name) in self.helpers
-        if not (holds_break or function is torch.conv1d or function is torch.conv2d):
+        if not (holds_break or any(function is conv for conv in CONVS)):
             return callee
         bound = () if function is callee else (callee.__self__,)
         return functools.partial(self.run, function, None, *bound)

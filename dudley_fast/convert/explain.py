@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _torch, checks
 from ..autograd.engine import autocast_dtype
 from ..capture.coverage import CONVS
-from ..capture.graph.calls import geometry_of
+from ..capture.graph.calls import step_of
 from ..capture.recognise import is_accelerated
 from ..capture.request import Break, Finding, LayerReport, fused_report, input_gradient_to_follow
 from ..capture.written import written_chain
@@ -21,6 +21,7 @@ from .survey import Product, surveyed
 
 NOT_ACCELERATED = "it is not accelerated: call `critic = accelerate(critic)`"
 LAYERS = *CONVS, nn.Linear, WNLayer
+STYLEGAN_OPS = re.compile(r"torch_utils|(fused_act|upfirdn2d|conv2d_gradfix)\.py")
 LAYER_NODES = re.compile(r"(Stack|Repeated|Convolution|Addmm|Mm)Backward\d?")
 
 
@@ -40,8 +41,8 @@ class Explanation(NamedTuple):
         lines = [f"{name:<{names}}  {work:<{works}}  {state}" for name, work, state in rows]
         lines.append(f"{int(100 * self.fused_share)}% of the convs' and products' FLOPs are fused.")
         lines += [f"Graph break at {file}:{line}: {why}" for file, line, why in self.breaks]
-        if any("torch_utils" in each.file for each in self.breaks):
-            lines.append('docs/accelerate.md has a recipe for StyleGAN, under "Graph breaks".')
+        if any(STYLEGAN_OPS.search(each.file) for each in self.breaks):
+            lines.append('docs/codebases.md has a recipe, under "Functions that run only on CUDA".')
         path = (
             "the closed form, in four passes" if self.closed_form else "the general double backward"
         )
@@ -79,7 +80,10 @@ def explain(
             roots = roots or list(survey.own_states)
             names, dtype = module_names(roots), autocast_dtype(x) or x.dtype
             layers = matched(survey.products, findings, names, unreported(roots, findings), dtype)
-            breaks = list(dict.fromkeys(each for _, found in findings for each in found.breaks))
+            # A line may stop each of the captures around it. The innermost knows best why.
+            breaks = list(
+                {each[:2]: each for _, found in findings for each in found.breaks}.values()
+            )
             closed_form &= not breaks
             reason = why_this_path(closed_form, roots, findings)
 
@@ -145,19 +149,20 @@ def matched(
 ) -> list[LayerReport]:
     """A row for each of eager's products: the fused run's report on it, if there is one."""
 
-    def key(name: str, is_conv: bool) -> tuple[list[str], bool]:
-        return re.findall(r"\w+", name), is_conv
+    def key(name: str, is_conv: bool, flop: int) -> tuple[list[str], bool, int]:
+        return re.findall(r"\w+", name), is_conv, flop
 
     reports = [
-        (key(f"{names.get(module, '')}.{layer.name}", "conv" in layer.work), layer)
+        (key(f"{names.get(module, '')}.{layer.name}", "conv" in layer.work, 2 * work), layer)
         for module, finding in findings
-        for layer in finding.layers
+        for layer, work in zip(finding.layers, finding.multiply_adds, strict=True)
     ]
     rows: dict[int, LayerReport] = {}
-    # A piece of a function that was cut at a break may not know its module's name.
-    for part in (slice(None), slice(1, None)):
-        for k, (module, is_conv, _, _) in enumerate(products):
-            wanted = key(names.get(module, ""), is_conv)[part]
+    # A piece of a function that was cut at a break may not know its module's name, and a graph
+    # knows only the sizes at which it was captured.
+    for part in (slice(0, 3), slice(1, 3), slice(0, 2), slice(1, 2)):
+        for k, (module, is_conv, _, flop) in enumerate(products):
+            wanted = key(names.get(module, ""), is_conv, flop)[part]
             found = next((each for each in reports if each[0][part] == wanted), None)
             if found and k not in rows and not (part.start and isinstance(module, WNLayer)):
                 reports.remove(found)
@@ -175,6 +180,7 @@ def by_itself(product: Product, why_not: str, dtype: torch.dtype) -> LayerReport
         return LayerReport("", product.work, why_not)
     v, ones = module.weight_v, (1,) * (module.weight_v.ndim - 2)
     groups = module.groups if isinstance(module, WNConv) else 1
-    shape = geometry_of(v, (ones, ones, ones, groups))  # all that the choice looks at
-    parts = v.ndim, module.negative_slope, True, module.bias is not None
-    return fused_report("", v.device, dtype, shape, *parts)
+    # All that the choice of a back end looks at.
+    options = ones, ones, ones, groups, *[ones] * getattr(module, "transposed", False)
+    step = step_of(v, options, module.negative_slope, True, module.bias is not None)
+    return fused_report("", v.device, dtype, step, v.ndim)

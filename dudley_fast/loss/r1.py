@@ -1,5 +1,6 @@
 """Scores with their R1 penalty: in closed form where the critic allows, else by double backward."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Literal, cast, overload
@@ -166,9 +167,10 @@ def joins(chain: Chain, real: Tensor) -> bool:
 def multiply_adds(plan: Plan, sample_shape: tuple[int, ...]) -> int:
     *_, height, width = 1, 1, *sample_shape[1:]
     total = 0
-    for geometry, *_ in plan.steps:
-        height, width = geometry.output_size((height, width))
-        total += geometry.out_channels * height * width * geometry.filter_length
+    for step in plan.steps:
+        pixels, (height, width) = height * width, step.output_size((height, width))
+        pixels = pixels if step.transposed else height * width
+        total += pixels * math.prod(step.geometry.weight_shape)
     return total
 
 

@@ -15,21 +15,23 @@ from ...plan.plans import Output, Plan, plan_of
 from ...plan.steps import ConvStep
 
 
-def geometry_of(v: Tensor, options: Any) -> Geometry:
+def step_of(v: Tensor, options: Any, slope: float | None, normed: bool, biased: bool) -> ConvStep:
+    """`options` are a `Link`'s."""
     if v.ndim == 2:
-        return Geometry(v.shape[1], v.shape[0], is_linear=True)
-    return conv_geometry(v.shape, *options)
+        return ConvStep(Geometry(v.shape[1], v.shape[0], is_linear=True), slope, normed, biased)
+    output_padding: Any = (0, *options[4])[-2:] if options[4:] else None
+    return ConvStep(conv_geometry(v.shape, *options[:4]), slope, normed, biased, output_padding)
 
 
 def planned(layers: Sequence[Any], outputs: Sequence[Any], from_outside: bool) -> Plan:
     """Called at capture, unless a weight's shape or a conv's options vary between calls."""
     steps = []
     for v, options, covers, slope, normed, biased in layers:
-        geometry = geometry_of(v, options)
+        step = step_of(v, options, slope, normed, biased)
         if covers is not None:
-            channels, height, width = covers
-            geometry = geometry._replace(in_channels=channels, kernel_h=height, kernel_w=width)
-        steps.append(ConvStep(geometry, slope, normed, biased))
+            sides = dict(zip(("in_channels", "kernel_h", "kernel_w"), covers, strict=True))
+            step = step._replace(geometry=step.geometry._replace(**sides))
+        steps.append(step)
     return plan_of(tuple(steps), tuple(map(Output._make, outputs)), from_outside)
 
 

@@ -12,8 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from ...dispatch import run_plan
 from ...plan.plans import Plan
 from .effects import Effects
-from .fusion import is_reshape_of
-from .nodes import call_of, example, nodes_in, operand
+from .nodes import call_of, example, is_reshape_of, nodes_in, operand
 from .ops import Kind
 from .subgraphs import ancestors, as_function
 

@@ -1,23 +1,31 @@
 """Finds the runs of a graph's nodes that one fused Function can compute."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ... import _torch
 from ...autograd.library import as_geometry
 from ...checks import FLOAT_DTYPES
 from ...plan.geometry import same_padding
 from .effects import Effects
-from .linearity import as_tuple
-from .nodes import activation_slope, arguments_of, call_of, example, is_tensor, operand, per_axis
-from .ops import Kind
-
-NEW_OR_WHOLE_AXES = None, ..., slice(None)
+from .nodes import (
+    activation_slope,
+    arguments_of,
+    call_of,
+    example,
+    is_reshape_of,
+    is_tensor,
+    nodes_in,
+    operand,
+    per_axis,
+    shape_of,
+)
 
 
 @dataclass(eq=False)
@@ -28,7 +36,7 @@ class Link:
     v: Node
     g: Node | None
     bias: Node | None
-    options: tuple[Any, ...]  # stride, padding, dilation and groups
+    options: tuple[Any, ...]  # stride, padding, dilation, groups; if transposed, output padding
     slope: float | None = None
     gain: float = 1.0  # a positive factor after it, which its weights can carry
     replaced: list[Node] = field(default_factory=list)  # torch's weight norm
@@ -55,7 +63,12 @@ def conv_options(given: dict[str, Any], kernel: torch.Size) -> tuple[Any, ...] |
         if any(extra):
             return "its padding is uneven"
     padding = per_axis(0 if padding == "valid" else padding, len(kernel))
-    return stride, padding, dilation, given["groups"]
+    if "output_padding" not in given:
+        return stride, padding, dilation, given["groups"]
+    extra = per_axis(given["output_padding"], len(kernel))
+    if nodes_in((extra, stride)) or any(map(operator.ge, extra, stride)):
+        return "its output padding varies, or is not under its stride"
+    return stride, padding, dilation, given["groups"], extra
 
 
 def as_link(node: Node, effects: Effects) -> Link | str:
@@ -76,7 +89,8 @@ def as_link(node: Node, effects: Effects) -> Link | str:
         return "its input is not a plain batch"
     if {example(x).dtype, weight.dtype} - set(FLOAT_DTYPES) or weight.numel() == 0:
         return "its weight is empty, or not of a supported dtype"
-    if bias and (example(bias).dtype, example(bias).shape) != (weight.dtype, weight.shape[:1]):
+    outputs = example(node).shape[1:2]
+    if bias and (example(bias).dtype, example(bias).shape) != (weight.dtype, outputs):
         return "its bias has another dtype or shape than its weight"
     found = conv_options(given, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)
     if isinstance(found, str):
@@ -130,27 +144,18 @@ def is_bias(link: Link, node: Node) -> bool:
     )
 
 
-def is_reshape_of(node: Node, tail: Node) -> bool:
-    call = call_of(node)
-    if call is None or operand(node) is not tail:
-        return False
-    if call.op.name == "getitem":
-        return all(each in NEW_OR_WHOLE_AXES for each in as_tuple(call.given["index"]))
-    return call.op.kind is Kind.RESHAPE and example(node).dtype == example(tail).dtype
-
-
 def as_images(node: Node) -> list[Any]:
-    """Its shape as the kernels see it. A size that varies is known by its expression."""
-    batch, channels, *sides = (n if type(n) is int else str(n) for n in example(node).shape)
+    """Its shape as the kernels see it."""
+    batch, channels, *sides = shape_of(node)
     return [batch, channels, *[1] * (2 - len(sides)), *sides]
 
 
 class RunFinder:
     """`region` holds the closed form's nodes. No run reaches across its edge."""
 
-    def __init__(self, graph: Graph, effects: Effects, region: frozenset[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], effects: Effects, region: frozenset[Node]) -> None:
         self.effects, self.region = effects, region
-        found = {node: as_link(node, effects) for node in graph.nodes}
+        found = {node: as_link(node, effects) for node in nodes}
         self.links = {node: link for node, link in found.items() if isinstance(link, Link)}
         for link in self.links.values():
             self.complete(link)

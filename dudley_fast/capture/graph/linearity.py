@@ -16,6 +16,7 @@ from .nodes import (
     Call,
     activation_slope,
     arguments_among,
+    as_tuple,
     call_of,
     example,
     is_tensor,
@@ -118,10 +119,6 @@ def bounds_of(clamp: Call) -> list[Any]:
 
 def sign(factor: Any) -> int:
     return (1 if factor > 0 else -1) if isinstance(factor, int | float) and factor else 0
-
-
-def as_tuple(values: Any) -> tuple[Any, ...]:
-    return tuple(values) if isinstance(values, tuple | list) else (values,)
 
 
 def spares_first_axis(call: Call, inputs: Sequence[Tensor], y: Any) -> bool:

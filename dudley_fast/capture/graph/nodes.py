@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 
 from ... import _torch
 from ...autograd.library import LAYER
-from .ops import KEYWORDS, OPS, SYNONYMS, Op, signature_of
+from .ops import KEYWORDS, OPS, SYNONYMS, Kind, Op, signature_of
 
 NAMESPACES = (torch, F, _torch.nn_builtins, operator)
 # Python's operators, under the names of the tensor methods that they call.
@@ -22,6 +22,7 @@ OPERATORS = {"truediv": "div", "itruediv": "div_", "setitem": "setitem_", "conca
     f"i{name}": f"{name}_"
     for name in "add sub mul floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
+NEW_OR_WHOLE_AXES = None, ..., slice(None)
 ABSENT_IF_NONE = ("out", "rounding_mode")
 
 
@@ -105,6 +106,10 @@ def arguments_of(node: Any, name: str) -> dict[str, Any] | None:
     return call.given if call and call.op.name == name else None
 
 
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, tuple | list) else (values,)
+
+
 def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     return values * (axes // len(values))
@@ -134,6 +139,20 @@ def nodes_in(arguments: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(arguments, found.append)
     return found
+
+
+def shape_of(node: Node) -> list[Any]:
+    """A size that varies is given as its expression, because comparing it would pin it."""
+    return [side if type(side) is int else str(side) for side in example(node).shape]
+
+
+def is_reshape_of(node: Node, tail: Node) -> bool:
+    call = call_of(node)
+    if call is None or operand(node) is not tail:
+        return False
+    if call.op.name == "getitem":
+        return all(each in NEW_OR_WHOLE_AXES for each in as_tuple(call.given["index"]))
+    return call.op.kind is Kind.RESHAPE and example(node).dtype == example(tail).dtype
 
 
 def has_fixed_shapes(weight: Node, options: Any) -> bool:

@@ -17,7 +17,7 @@ from .fusion import RunFinder
 from .regions import Region, find_region
 from .reports import Products
 from .rewriting import Rewriter
-from .tidying import tidy
+from .tidying import skip_round_trips, tidy
 from .trunks import find_trunks
 
 CLOSED_FORM_HOLDS = "every op up to the scores is piecewise linear and keeps the samples apart"
@@ -54,12 +54,15 @@ class Program:
         refuse_the_opaque(graph, inputs)
         graph = copy.deepcopy(graph)
         tidy(graph)
-        effects = Effects(graph)
+        skip_round_trips(graph, effects := Effects(graph))
         region = find_region(graph, effects, inputs)
         inside = region.nodes if isinstance(region, Region) else frozenset()
-        runs, trunks = RunFinder(graph, effects, inside).runs(), find_trunks(graph, effects)
+        trunks = find_trunks(graph, effects)
+        free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
+        runs = RunFinder(free, effects, inside).runs()
         products = Products(graph, runs, trunks)
-        self.fuses, self.multiply_adds = bool(runs or trunks), products.multiply_adds()
+        counts, fused = products.multiply_adds()
+        self.fuses, self.multiply_adds = bool(runs or trunks), (fused, sum(counts))
         # `explain` captures afresh.
         rows = [] if findings_so_far() is None else products.rows(effects, device)
 
@@ -75,7 +78,7 @@ class Program:
             reason = CLOSED_FORM_HOLDS + UNTIL_FEATURES_LEARN * self.closed_form.has_features
         else:
             reason = region
-        self.finding = Finding(rows, self.closed_form is not None, reason)
+        self.finding = Finding(rows, self.closed_form is not None, reason, (), counts)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         closed_form = self.closed_form

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from ... import _torch
+from ...plan.steps import ConvStep
 from ..request import LayerReport, fused_report
-from .calls import geometry_of
+from .calls import step_of
 from .effects import Effects
 from .fusion import Link, as_link
 from .nodes import Call, call_of, example, module_path
@@ -35,10 +36,10 @@ class Products(NamedTuple):
             if call and (call.op.kind in (Kind.CONV, Kind.MATRIX) or call.op.name.endswith("mm")):
                 yield node, call, fused.get(node)
 
-    def multiply_adds(self) -> tuple[int, int]:
-        """Those that are fused, and all, at the sizes of the capture."""
+    def multiply_adds(self) -> tuple[list[int], int]:
+        """Each one's, and the sum of the fused ones', at the sizes of the capture."""
         counts = [(multiply_adds(node, call), fused) for node, call, fused in self.each()]
-        return sum(count for count, fused in counts if fused), sum(count for count, _ in counts)
+        return [count for count, _ in counts], sum(count for count, fused in counts if fused)
 
     def rows(self, effects: Effects, device: torch.device | None) -> list[LayerReport]:
         """`device` is for examples that have none."""
@@ -48,12 +49,12 @@ class Products(NamedTuple):
             report = partial(fused_report, path, device or y.device, y.dtype)
             if isinstance(fused, Link):
                 v, options = example(fused.v), map_arg(fused.options, example)
-                parts = v.ndim, fused.slope, bool(fused.g), bool(fused.bias), fused.gain
-                rows.append(report(geometry_of(v, options), *parts))
+                step = step_of(v, options, fused.slope, bool(fused.g), bool(fused.bias))
+                rows.append(report(step, v.ndim, fused.gain))
             elif fused:
-                row = report(fused.step.geometry, 4, fused.step.slope)
-                work = row.work.replace("conv2d +", "conv2d + BatchNorm +")
-                rows.append(row._replace(work=f"transposed {work}"))
+                geometry, output_padding, slope, *_ = fused.step
+                row = report(ConvStep(geometry, slope, False, False, output_padding), 4)
+                rows.append(row._replace(work=row.work.replace("conv2d +", "conv2d + BatchNorm +")))
             else:
                 rows.append(LayerReport(path, call.op.name, str(as_link(node, effects))))
         return rows

@@ -16,7 +16,7 @@ from ..recognise import has_stock_convs, is_bare, is_plain_sequence, is_stock_la
 from ..request import findings_so_far
 from .snapshot import Snapshot
 from .spelling import Line, Spelling, compute_weight, spelling_of
-from .writing import PRODUCTS, Script, new_program, shape_after, shared_program
+from .writing import Script, new_program, shape_after, shared_program
 
 MAX_INPUT_FORMS = 256
 
@@ -99,7 +99,7 @@ class Reading:
                 lines += spelling.lines
                 shapes += [shape] * (1 + len(activation))
             taken.append((leaf, spelling))
-        if not any(line.function in PRODUCTS for line in lines):
+        if not any(line.product for line in lines):
             return None
 
         script = Script(tuple(lines), tuple(shapes), x.dtype, x.ndim != 4 or looks_planar(x))
@@ -123,7 +123,7 @@ def may_follow(line: Line, lines: Sequence[Line]) -> bool:
         return bool(lines) and lines[-1].function is torch.conv_transpose2d
     # An activation may be in place, and so must not be written onto the caller's tensor.
     is_activation = line.function is not torch.flatten and not line.tensors
-    return not is_activation or any(each.function in PRODUCTS for each in lines)
+    return not is_activation or any(each.product for each in lines)
 
 
 # By the root's id, so that nothing is added to a module that is not accelerated.

@@ -11,7 +11,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ... import _torch, checks
 from ...nn.layers import WNLayer
-from ...plan.geometry import conv_geometry, same_padding
+from ...plan.geometry import same_padding
+from ...plan.steps import ConvStep
+from ..graph.calls import step_of
 from ..lazy_weight import lazy_weight
 from ..recognise import (
     DROPOUTS,
@@ -24,12 +26,19 @@ from ..recognise import (
 )
 from .snapshot import Snapshot
 
-CONVS = {3: torch.conv1d, 4: torch.conv2d}
+# By the input's dimensions, and by whether it is transposed.
+PRODUCTS: dict[tuple[int, bool], Callable[..., Any]] = {
+    (2, False): F.linear,
+    (3, False): torch.conv1d,
+    (4, False): torch.conv2d,
+    (3, True): torch.conv_transpose1d,
+    (4, True): torch.conv_transpose2d,
+}
 NORMS = _torch.WeightNormStep, _torch.SpectralNormStep
 VECTORS = "running_mean", "running_var", "weight", "bias", "num_batches_tracked"
 # The attributes that are read below, of whichever module has them.
 SETTINGS = (
-    *("stride", "padding", "output_padding", "dilation", "groups", "padding_mode"),
+    *("stride", "padding", "output_padding", "dilation", "groups", "padding_mode", "transposed"),
     *("negative_slope", "start_dim", "end_dim", "momentum", "eps", "track_running_stats", "dim"),
 )
 
@@ -41,6 +50,7 @@ class Line(NamedTuple):
     options: tuple[Any, ...] = ()
     tensors: tuple[tuple[torch.Size, torch.dtype], ...] = ()
     normed: bool = False
+    product: ConvStep | None = None  # for its shapes, if it is a conv or a linear layer
 
 
 class Spelling(NamedTuple):
@@ -75,8 +85,6 @@ def spelling_of(module: Any, snapshot: Snapshot) -> Spelling | None:
         line = activation(module.negative_slope)
     elif is_a(module, nn.Flatten) and (axes := whole_numbers(module.start_dim, module.end_dim)):
         line = Line(torch.flatten, axes)
-    elif is_a(module, nn.ConvTranspose2d):
-        line = transposed_conv(module, snapshot)
     elif is_a(module, nn.BatchNorm2d):
         line = batch_norm(module, snapshot)
     return line and Spelling((line,))
@@ -149,12 +157,18 @@ def layer_spelling(module: Any, dimensions: int, snapshot: Snapshot) -> Spelling
     tensors = forms(v, *gains, *biases)
     if tensors is None or v.ndim != dimensions or v.dtype not in checks.FLOAT_DTYPES:
         return None
-    if biases and tensors[-1] != (v.shape[:1], v.dtype):
-        return None
     options = conv_options(module, v.shape) if dimensions > 2 else ()
     if options is None:
         return None
-    line = Line(CONVS.get(dimensions, F.linear), options, tensors, normed=bool(gains))
+    step = step_of(v, options, None, False, False)
+    if biases and tensors[-1] != ((step.out_channels,), v.dtype):
+        return None
+    if not (checks.is_sound(step.geometry) and checks.is_input_gradient(step)):
+        return None
+    if step.transposed:  # in the order of its function
+        stride, padding, dilation, groups, output_padding = options
+        options = stride, padding, output_padding, groups, dilation
+    line = Line(PRODUCTS[dimensions, step.transposed], options, tensors, bool(gains), step)
     if not isinstance(module, WNLayer) or module.negative_slope is None:
         return Spelling((line,), prepare)
     last = activation(module.negative_slope)
@@ -169,22 +183,11 @@ def conv_options(module: Any, shape: torch.Size) -> tuple[Any, ...] | None:
         padding, extra = same_padding(shape[2:], module.dilation)
         if any(extra):
             return None
-    options, groups = per_axis(axes, module.stride, padding, module.dilation), module.groups
-    if options is None or module.padding_mode != "zeros" or not whole_numbers(groups):
+    ends = [module.output_padding] if module.transposed else []
+    options = per_axis(axes, module.stride, padding, module.dilation, *ends)
+    if options is None or module.padding_mode != "zeros" or not whole_numbers(module.groups):
         return None
-    stride, padding, dilation = options
-    found = stride, padding, dilation, int(groups)
-    return found if checks.is_sound(conv_geometry(shape, *found)) else None
-
-
-def transposed_conv(module: Any, snapshot: Snapshot) -> Line | None:
-    weight, bias = (snapshot.add_tensor(module, name) for name in ("weight", "bias"))
-    options = per_axis(2, module.stride, module.padding, module.output_padding, module.dilation)
-    tensors, groups = forms(weight), whole_numbers(module.groups)
-    if not (options and tensors and groups) or bias is not None or weight.ndim != 4:
-        return None
-    line = Line(torch.conv_transpose2d, (*options[:3], *groups, options[3]), tensors)
-    return line if module.padding_mode == "zeros" else None
+    return *options[:3], int(module.groups), *options[3:]
 
 
 def batch_norm(module: Any, snapshot: Snapshot) -> Line | None:

@@ -11,12 +11,10 @@ from torch.fx import Graph, Node
 
 from ... import _torch
 from ...layout import memory_format
-from ...plan.geometry import conv_geometry
 from ..graph import Program
-from .spelling import CONVS, Line
+from .spelling import Line
 
 Shape = tuple[int, ...]
-PRODUCTS = (F.linear, *CONVS.values(), torch.conv_transpose2d)
 MAX_PROGRAMS = 256
 
 
@@ -27,25 +25,13 @@ def shape_after(line: Line, shape: Shape) -> Shape | None:
         if not 0 <= start <= end < len(shape):
             return None
         return *shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]
-    if line.function not in PRODUCTS:
+    if (step := line.product) is None:
         return shape if line.function is not F.batch_norm or len(shape) == 4 else None
-    weight = line.tensors[0][0]
-    if len(shape) != len(weight):
+    if len(shape) != len(line.tensors[0][0]) or shape[1] != step.in_channels:
         return None
-    batch, channels, *sides = shape
-    if line.function is F.linear:
-        inputs, outputs = weight[1], weight[0]
-    elif line.function is torch.conv_transpose2d:
-        stride, padding, extra, groups, dilation = line.options
-        geometry = conv_geometry(weight, stride, padding, dilation, groups)
-        inputs, outputs = geometry.out_channels, geometry.in_channels
-        sides = list(geometry.transposed_size((sides[0], sides[1]), extra))
-    else:
-        geometry = conv_geometry(weight, *line.options)
-        inputs, outputs = geometry.in_channels, geometry.out_channels
-        size = geometry.output_size((1 if len(sides) == 1 else sides[0], sides[-1]))
-        sides = list(size[-len(sides) :])
-    return (batch, outputs, *sides) if channels == inputs and min(1, outputs, *sides) > 0 else None
+    *_, height, width = 1, 1, *shape[2:]
+    size = step.output_size((height, width))
+    return (shape[0], step.out_channels, *size[4 - len(shape) :]) if min(size) > 0 else None
 
 
 class Script(NamedTuple):
@@ -125,7 +111,7 @@ class Writer:
             weight = self.graph.call_function(_torch.weight_norm, (*tensors[:2], 0))
             weight.meta["example_value"] = blank(*line.tensors[0])
             tensors[:2] = [weight]
-        if line.function in PRODUCTS and len(tensors) == 1:
+        if line.product and len(tensors) == 1:
             tensors.append(None)  # the bias
         elif line.function is F.batch_norm:
             counter = tensors.pop()
