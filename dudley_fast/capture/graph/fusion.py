@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from ... import _torch
-from ...autograd.library import as_geometry
+from ...autograd.library import LAYER, as_geometry
 from ...checks import FLOAT_DTYPES
 from ...plan.geometry import same_padding
 from .effects import Effects
@@ -46,6 +46,11 @@ class Link:
 
     def operands(self) -> list[Node | None]:
         return [self.v, self.g, self.bias]
+
+    @property
+    def ndim(self) -> int:
+        """Its result's. The example's may have been changed in place, as by `unsqueeze_`."""
+        return 4 if self.nodes[0].target is LAYER else int(example(self.v).ndim)
 
     @property
     def last(self) -> Node:

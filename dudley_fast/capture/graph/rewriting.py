@@ -217,7 +217,7 @@ class Rewriter:
 
     def plan(self, fused: FusedRun, planar: set[Node], from_outside: bool) -> Node:
         outputs = [
-            (step, example(node).ndim, node in planar or example(node).ndim < 3, written)
+            (step, fused.links[step].ndim, node in planar or example(node).ndim < 3, written)
             for node, (step, written) in fused.results.items()
         ]
         layers = fused.layers
