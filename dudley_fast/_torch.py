@@ -1,4 +1,4 @@
-"""Every private name of torch's that the library uses. tests/test_private_names.py tries each."""
+"""Every private name of torch's that the library uses. See tests/test_private_names.py."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
@@ -76,6 +76,16 @@ def output_forms(ctx: Any) -> list[tuple[list[int], torch.dtype]]:
     return [(output.shape, output.dtype) for output in ctx._input_metadata]
 
 
+tensor_hooks = attrgetter("_backward_hooks")
+
+
+def offer_tensor_hooks(function: type[Function], takes: Callable[[Any, Tensor], bool]) -> None:
+    """Autograd will not call the hooks of an output of `function` that `takes(ctx, output)`."""
+    node: Any = function._backward_cls
+    register = node._register_hook_dict
+    node._register_hook_dict = lambda ctx, output: takes(ctx, output) or register(ctx, output)
+
+
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that looks at each argument for `torch.func`."""
     apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[misc]
@@ -90,6 +100,20 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+subclasses_off = torch._C.DisableTorchFunctionSubclass
+STATE_METADATA = "_metadata"  # a state dict's versions
+
+
+def active_ddp_module() -> Any:
+    """The DistributedDataParallel whose `forward` is running, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def stop_workers(batches: Any) -> None:
+    """Those of a DataLoader's iterator."""
+    batches._shutdown_workers()
 
 
 # Modes, which may replace any op.

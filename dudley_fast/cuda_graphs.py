@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from . import checks
 from ._torch import tree_map_only
 from .backends.gpu.tuner import Tuner
+from .capture.lazy_weight import LazyWeight
 
 Returned = TypeVar("Returned")
 
@@ -46,7 +47,7 @@ class DerivedWeights:
             self.places = [
                 (weakref.ref(module), name)
                 for module, name, value in kept_histories()
-                if id(value) not in old
+                if id(value) not in old or isinstance(value, LazyWeight)  # which outlasts a step
             ]
         else:
             self.detach()

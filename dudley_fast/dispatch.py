@@ -43,6 +43,14 @@ def cast(x: Tensor) -> tuple[Tensor, bool]:
     return (x, False) if dtype is None else (x.to(dtype), True)
 
 
+def waits_on_launches(x: Tensor) -> bool:
+    """Whether its back end does. As with a pass, only the first such call reads the environment."""
+    key = forced_name.get(), x.device, x.dtype
+    binding = FORWARD_PASSES.find(key, ()) or FORWARD_PASSES.add(key, (), backend_for(x))
+    waits: bool = binding.work.waits_on_launches
+    return waits
+
+
 def checked_passes(
     plan: Plan, x: Tensor, parameters: Sequence[Tensor], casts: bool
 ) -> tuple[Passes, bool | None] | None:

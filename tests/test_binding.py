@@ -1,7 +1,9 @@
 """A replayed pass does what the pass itself does, and is replayed only where that holds."""
 
 import copy
+import cProfile
 import gc
+import pstats
 import random
 import threading
 import weakref
@@ -171,6 +173,27 @@ def test_the_gpu_kernels_add_each_features_gradient_in_an_epilogue(
     assert launches.count("epilogue") == 2  # for the last layer's gradient, on each batch
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("used", [(0, 2), (2,), (1,)])
+def test_hooks_and_retain_grad_see_a_features_whole_gradient(used, create_graph):
+    model = Features(planar=True, dtype=torch.float64)
+    x = torch.randn(2, 3, 6, 5, dtype=torch.float64, requires_grad=True)
+
+    def observations(run):
+        features, seen = list(run(x)), []
+        features[0].retain_grad()
+        features[0].register_hook(lambda grad: 2 * grad)
+        features[1].register_hook(seen.append)
+        features[1].register_hook(lambda grad: 1 / 0).remove()
+        features[2].register_hook(lambda grad: None if grad is None else -grad)
+        loss, first = sum(features[k].sin().sum() for k in used), features[0]
+        del features
+        grads = plain.grads(loss, [x, *model.parameters], create_graph=create_graph)
+        return [*grads, *seen, first.grad]
+
+    plain.assert_close(observations(model.fused), observations(model.eager))
+
+
 def warm(step, *inputs):
     for _ in range(WARM + 1):
         step(*inputs)
@@ -277,6 +300,16 @@ def test_an_op_that_changes_its_results_format_is_put_right():
             y = layer(x)
     assert y.stride() == truth.stride()
     torch.testing.assert_close(y, truth)
+
+
+def test_a_warm_step_reads_no_environment_and_builds_no_layers():
+    step = whole_step(cases.tiny_critic(), cases.tiny_generator())
+    warm(step, x := torch.randn(4, 3, 8, 8))
+    with cProfile.Profile() as profile:
+        step(x)
+    called = {name for _, _, name in pstats.Stats(profile).stats}
+    assert "replay" in called
+    assert not called & {"chosen_name", "backend_for", "layers_of", "plan_of", "output_size"}
 
 
 def test_a_tensor_that_was_given_twice_may_be_two():

@@ -17,6 +17,7 @@ from ..plan.steps import SOURCE
 from ..specs import Layer
 from . import primitives
 from .engine import Grads, checked_grads, differentiate_again, wanted_grads
+from .features import Features
 from .passes import Passes, Tensors, layers_of
 from .primitives import Gate, PreparedWeight, Site, WithHistory
 from .saved import Parameters, changed_parameter, opened
@@ -82,14 +83,19 @@ class Primitives:
         z, bias = self.product(k, x, self.passes.plan.steps[k].transposed), self.layers[k].bias
         return z if bias is None else z + bias.to(z.dtype).view(-1, 1, 1)
 
-    def deltas(self, entering: dict[int, Tensor], lowest: int) -> dict[int, Tensor]:
+    def deltas(
+        self, entering: dict[int, Tensor], lowest: int, features: Features | None = None
+    ) -> dict[int, Tensor]:
         top = max(entering)
         top_mask = max((k for k in range(top + 1) if self.masks[k] is not None), default=-1)
         biases = [layer.bias for layer in self.layers[: top_mask + 1] if layer.bias is not None]
         deltas: dict[int, Tensor] = {}
+        watched = features.watched() if features else {}
         for k in reversed(range(lowest, top + 1)):
             dy = entering[k] if k == top else self.input_grad(k + 1, deltas[k + 1])
             dy = dy + entering[k] if k < top and k in entering else dy
+            if features and k in watched:
+                dy = features.shown(watched[k], dy, entering.get(k))
             deltas[k] = self.with_residual(
                 k, self.gated(k, dy, *(biases if k == top_mask else ())), deltas
             )
@@ -118,14 +124,14 @@ class Primitives:
 def recorded_backward(
     ctx: Any, saved: Saved, dys: Tensors, want_x: bool, wanted: Sequence[int]
 ) -> Grads:
-    """That of `Stack` under `create_graph`."""
+    """That of `Stack` under `create_graph`, or with a watched feature."""
     dys, is_plain = checked_grads(ctx, dys)
     if not is_plain:
         return stock_backward(ctx, saved, dys)
-    passes, plan = ctx.passes, ctx.passes.plan
+    passes, plan, highest = ctx.passes, ctx.passes.plan, max(wanted, default=0)
     (filters, _), plain_weights, masks, (x, seen) = opened(saved)
     layers = layers_of(plan, ctx.parameters.with_plain(plain_weights))
-    biases = [plan.places[k].stop - 1 for k in range(max(wanted)) if plan.steps[k].biased]
+    biases = [plan.places[k].stop - 1 for k in range(highest) if plan.steps[k].biased]
     norms = [place for k in wanted for place in plan.norm_places[k]]
     check_parameters(passes, ctx.parameters, norms + biases)
     steps = Primitives(ctx, layers, filters, masks)
@@ -135,9 +141,10 @@ def recorded_backward(
         y, values = steps.gated(k, z), seen[k + 1]
         return y if values is None else WithHistory.apply(values.detach(), y)
 
-    inputs = walked(plan, as_images(x), steps.affine, as_it_was, max(wanted))
+    inputs = walked(plan, as_images(x), steps.affine, as_it_was, highest)
     grads: list[Tensor | None] = [None] * plan.operand_count
-    deltas = steps.deltas(passes.entering(dys), 0 if want_x else min(wanted))
+    lowest = 0 if want_x else min([*wanted, *(ctx.features.watched() if ctx.features else ())])
+    deltas = steps.deltas(passes.entering(dys), lowest, ctx.features)
     for k in set(wanted) & set(deltas):
         (_, _, v, g, bias), delta = layers[k], deltas[k]
         d_weight = steps.weight_grad(k, inputs[k], delta)

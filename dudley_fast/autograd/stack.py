@@ -12,6 +12,7 @@ from ..binding import Binding, Saved
 from ..layout import as_images
 from ..plan.steps import SOURCE
 from .engine import Grads, will_use, without_autocast
+from .features import Features
 from .input_gradient import recorded_input_gradient
 from .passes import Passes, Tensors, layers_of
 from .recorded import recorded_backward, stock_backward
@@ -101,6 +102,7 @@ class Stack(Function):
         if binding.work.source_learns is not None:
             ctx.passes = binding.work.passes
             ctx.parameters = Parameters(ctx.passes.plan, operands[1:])
+            ctx.features = Features(ctx.passes.plan, outputs) if len(outputs) > 1 else None
             keep(ctx, saved)
         return outputs
 
@@ -109,16 +111,17 @@ class Stack(Function):
     def backward(ctx: Any, *dys: Tensor | None) -> Grads:
         passes, edges = ctx.passes, ctx.next_functions
         want_x, wanted = will_use(edges[0]), passes.wanted_steps(edges[1:])
-        if not (want_x or wanted) or not [dy for dy in dys if dy is not None]:
+        watched = ctx.features and ctx.features.watched()
+        if not (want_x or wanted or watched) or not [dy for dy in dys if dy is not None]:
             return (None,) * (1 + len(edges))
         saved = recalled(ctx)
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or watched):
             options, norms = (passes, want_x, wanted), ctx.parameters.norms(wanted)
             if outcome := bound_backward(ctx, backward, options, dys, saved, norms):
                 return None, *outcome[0]
             return None, *stock_backward(ctx, saved, dys)
-        saved = lasting(ctx, saved)
-        if wanted:
+        saved = lasting(ctx, saved) if torch.is_grad_enabled() else saved
+        if wanted or watched:
             return None, *recorded_backward(ctx, saved, dys, want_x, wanted)
         if (dx := recorded_input_gradient(ctx, saved.first(3), dys)) is None:
             return None, *stock_backward(ctx, saved, dys)
@@ -126,3 +129,4 @@ class Stack(Function):
 
 
 apply_stack = _torch.direct_apply(Stack)
+_torch.offer_tensor_hooks(Stack, lambda ctx, y: ctx.features and ctx.features.takes_hooks_of(y))

@@ -15,8 +15,6 @@ from .recording import Recorder, recorder
 from .replaying import replay_of
 from .saving import Saved, flattened
 
-Pass = Callable[..., tuple[Any, Sequence[Any]]]
-
 MOST_WITH_ONE_KEY = 16
 
 
@@ -24,7 +22,7 @@ class Binding:
     """A pass, for tensors of one form. `run(*tensors)` gives its results and what it saves."""
 
     def __init__(self, work: Any) -> None:
-        self.work = work  # a `Pass`, or None where the back end declines
+        self.work = work  # None where the back end declines
         self.replay: Callable[..., tuple[Any, Saved]] | None = None
         self.has_run = False
 
@@ -103,7 +101,7 @@ class Bindings:
         return None
 
     def add(
-        self, key: Hashable, tensors: Sequence[Tensor], work: Pass | None, comes_again: bool = False
+        self, key: Hashable, tensors: Sequence[Tensor], work: Any, comes_again: bool = False
     ) -> Binding:
         """`tensors` are in plain memory, and have passed every check that `work` needs."""
         binding = Binding(work)

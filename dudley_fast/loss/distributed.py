@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import reference
+from .. import _torch, reference
 from ..specs import CriticTerms, Objective
 
 
 def group_of(critic: object) -> Any:
     """The group of the DistributedDataParallel that `critic` is, or that this call is inside."""
-    wrapper = getattr(critic, "_orig_mod", critic)  # of `torch.compile`
+    wrapper = getattr(critic, _torch.COMPILED_MODULE, critic)
     if not isinstance(wrapper, DistributedDataParallel):
-        wrapper = DistributedDataParallel._active_ddp_module
+        wrapper = _torch.active_ddp_module()
     return None if wrapper is None else wrapper.process_group
 
 

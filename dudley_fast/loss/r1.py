@@ -10,12 +10,11 @@ from torch import Tensor
 
 from .. import _torch, checks, reference
 from ..autograd.engine import autocast_dtype
-from ..backends import backend_for
 from ..capture.graph import Chain
 from ..capture.request import input_gradient_to_follow
 from ..capture.running import call_or_defer
 from ..capture.written import written_chain
-from ..dispatch import is_traced, run_plan, scores_and_r1_of_plan
+from ..dispatch import is_traced, run_plan, scores_and_r1_of_plan, waits_on_launches
 from ..plan.plans import Plan
 from .distributed import tied
 
@@ -157,7 +156,7 @@ def real_and_fake_scores(
 
 
 def joins(chain: Chain, real: Tensor) -> bool:
-    if not backend_for(real).waits_on_launches:
+    if not waits_on_launches(real):
         return False
     work = multiply_adds(chain.form.plan, chain.form.sample_shape or real.shape[1:])
     return len(real) * work <= JOIN_UP_TO_MULTIPLY_ADDS

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 MESSAGE = (
     "`weight` is computed from weight_g and weight_v, so writing to it would change nothing. "
     "Use `layer.set_weight(values)`, as in `layer.set_weight(torch.randn_like(layer.weight) / 50)`"
@@ -25,10 +27,10 @@ class DerivedWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         guarded = [value for value in (*args, *kwargs.values()) if isinstance(value, cls)]
-        with torch._C.DisableTorchFunctionSubclass():
-            before = [(weight._version, weight.data_ptr()) for weight in guarded]
+        with _torch.subclasses_off():
+            before = [(_torch.version_of(weight), weight.data_ptr()) for weight in guarded]
             result = func(*args, **kwargs)
-            if before != [(weight._version, weight.data_ptr()) for weight in guarded]:
+            if before != [(_torch.version_of(weight), weight.data_ptr()) for weight in guarded]:
                 raise RuntimeError(MESSAGE)
             if type(result) is Tensor and any(shares_memory(result, each) for each in guarded):
                 return result.as_subclass(cls)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from .. import checks
+from .. import _torch, checks
 
 PARAMETRIZED = {
     "weight_g": "parametrizations.weight.original0",
@@ -17,7 +17,7 @@ PARAMETRIZED = {
 
 def adopt_keys(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     """Renames the other API's keys for a module that holds `weight_g` and `weight_v`."""
-    if "weight_g" in module._parameters:
+    if "weight_g" in vars(module)[_torch.PARAMETERS]:
         for ours, theirs in PARAMETRIZED.items():
             if prefix + theirs in state_dict and prefix + ours not in state_dict:
                 state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
@@ -45,6 +45,6 @@ def rename_weight_norm_keys(
         return found[1] + names[found[2]] if found and paired else key
 
     result = OrderedDict((renamed(key), value) for key, value in state_dict.items())
-    if hasattr(state_dict, "_metadata"):
-        result._metadata = state_dict._metadata  # type: ignore[attr-defined]
+    if hasattr(state_dict, _torch.STATE_METADATA):
+        setattr(result, _torch.STATE_METADATA, getattr(state_dict, _torch.STATE_METADATA))
     return result

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+
+from .._torch import tree_map_only
 
 
 def seed_all(seed: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..._torch import stop_workers
 from ..errors import RunError
 from ..ranks import ignore_stop_signals, rank, world_size
 from .pixels import Pixels
@@ -96,7 +97,7 @@ class Batches:
             yield from (sent(batch, self.device) for batch in batches)
         finally:
             if self.workers:  # now, because at exit Python would count on SIGTERM
-                batches._shutdown_workers()
+                stop_workers(batches)
 
     def read(self, indices: Tensor) -> Tensor:
         if isinstance(self.data, Pixels):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
+from ...._torch import tree_map_only
 from .launch import INTERPRETED, diverted
 
 MOST_THREADS = 8
