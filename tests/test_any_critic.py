@@ -151,6 +151,28 @@ def test_a_round_trip_does_not_end_a_run():
     assert cases.graph_nodes(pair(Around(round_trip))[0](images())).count("Stack") == 2
 
 
+def residual_blocks(m, x):
+    for _ in range(2):
+        x = m.conv(F.leaky_relu(m.conv(F.leaky_relu(x, 0.1)), 0.1)) + x
+    return x + m.conv(x)
+
+
+def test_residual_blocks_in_a_row_are_one_run():
+    fast, twin = pair(Around(residual_blocks))
+    assert "Slopes" in compare(fast, twin, images())
+    nodes = cases.graph_nodes(fast(images()))
+    assert nodes.count("Stack") == 3  # the first layer and the head are apart
+    assert not [node for node in nodes if node.startswith(("Add", "LeakyRelu"))]
+
+
+def test_two_layers_that_each_look_like_the_others_bias():
+    def middle(m, x):
+        x = x[..., :3, :3]
+        return F.conv2d(x, m.conv.weight) + F.conv2d(x.sin(), m.conv.weight)
+
+    assert "Stack" in compare(*pair(Around(middle)), images(1))
+
+
 class Decoder(nn.ModuleList):
     def forward(self, x):
         for module in self:

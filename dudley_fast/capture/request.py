@@ -88,6 +88,7 @@ def fused_report(
         "weight norm": step.normed,
         "transposed " * step.transposed + PRODUCTS[weight_ndim]: True,
         "bias": step.biased,
+        "residual": step.residual is not None,
         f"LeakyReLU({step.slope})" if step.slope else "ReLU": step.slope is not None,
         "gain": gain != 1,
     }

@@ -15,6 +15,14 @@ LINEAR = {
         "F.conv2d(x, {weight}[..., :2], {bias}, padding='same')",
         "F.conv2d(x.reshape(-1, 1, {h}, {w}), {weight}[:1, :1], {bias}[:1], 1, 1).view_as(x)",
     ],
+    "residual blocks": [
+        "y = {conv}(x); y = y + {conv}(F.leaky_relu(y, {slope})); y + {conv}(y.relu())",
+        "y = {conv}(x); y = (y + {conv}({conv}(y).relu_())).relu(); y.add(2 * {conv}(y)) * 0.7",
+        "y = {conv}(x); z = {conv}(y.relu()) + y; z + {conv}(z) + y",
+        "y = {conv}(x); z = {conv}(y).relu(); ({conv}(z) + y).relu() - z",
+        "y = (x * 2).relu_(); z = {conv}(y); z += y; {conv}(F.leaky_relu_(z, {slope}))",
+        "y = {conv}(x); z = {conv}(y); torch.add(y, z, alpha=2) + {conv}((y - 0.1).relu_())",
+    ],
     "our layers": [
         "{our_conv}(x)",
         "df.functional.wn_conv2d(x, {weight}, {column}[..., None], {bias}, padding=1)",

@@ -23,16 +23,18 @@ def step_of(v: Tensor, options: Any, slope: float | None, normed: bool, biased: 
     return ConvStep(conv_geometry(v.shape, *options[:4]), slope, normed, biased, output_padding)
 
 
-def planned(layers: Sequence[Any], outputs: Sequence[Any], from_outside: bool) -> Plan:
+def planned(
+    layers: Sequence[Any], outputs: Sequence[Any], from_outside: bool, source_slope: Any
+) -> Plan:
     """Called at capture, unless a weight's shape or a conv's options vary between calls."""
     steps = []
-    for v, options, covers, slope, normed, biased in layers:
-        step = step_of(v, options, slope, normed, biased)
+    for v, options, covers, slope, normed, biased, residual in layers:
+        step = step_of(v, options, slope, normed, biased)._replace(residual=residual)
         if covers is not None:
             sides = dict(zip(("in_channels", "kernel_h", "kernel_w"), covers, strict=True))
             step = step._replace(geometry=step.geometry._replace(**sides))
         steps.append(step)
-    return plan_of(tuple(steps), tuple(map(Output._make, outputs)), from_outside)
+    return plan_of(tuple(steps), tuple(map(Output._make, outputs)), from_outside, source_slope)
 
 
 def rectified(

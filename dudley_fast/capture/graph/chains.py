@@ -30,7 +30,7 @@ class Chain(NamedTuple):
         return (
             ours.recipe is not None
             and (ours.recipe, ours.plan.steps) == (theirs.recipe, theirs.plan.steps)
-            and ours.sample_shape == theirs.sample_shape
+            and (ours.sample_shape, ours.plan.slopes) == (theirs.sample_shape, theirs.plan.slopes)
             and list(map(id, self.origins)) == list(map(id, other.origins))
         )
 

@@ -13,10 +13,10 @@ from ..request import Finding, findings_so_far, wants_closed_form
 from .chains import find_chain
 from .closed_form import ClosedForm
 from .effects import Effects
-from .fusion import RunFinder
 from .regions import Region, find_region
 from .reports import Products
 from .rewriting import Rewriter
+from .runs import RunFinder
 from .tidying import skip_round_trips, tidy
 from .trunks import find_trunks
 
@@ -59,7 +59,7 @@ class Program:
         inside = region.nodes if isinstance(region, Region) else frozenset()
         trunks = find_trunks(graph, effects)
         free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
-        runs = RunFinder(free, effects, inside).runs()
+        runs = RunFinder(free, effects, inside).runs
         products = Products(graph, runs, trunks)
         counts, fused = products.multiply_adds()
         self.fuses, self.multiply_adds = bool(runs or trunks), (fused, sum(counts))

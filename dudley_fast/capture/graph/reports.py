@@ -13,9 +13,10 @@ from ...plan.steps import ConvStep
 from ..request import LayerReport, fused_report
 from .calls import step_of
 from .effects import Effects
-from .fusion import Link, as_link
+from .links import Link, as_link
 from .nodes import Call, call_of, example, module_path
 from .ops import Kind
+from .runs import Run
 from .trunks import Trunk
 
 
@@ -23,12 +24,12 @@ class Products(NamedTuple):
     """Those of a graph that is yet to be rewritten."""
 
     graph: Graph
-    runs: Sequence[Sequence[Link]]
+    runs: Sequence[Run]
     trunks: Sequence[Trunk]
 
     def each(self) -> Iterator[tuple[Node, Call, Any]]:
         """With the link or the trunk's block that takes it, or None."""
-        fused: dict[Node, Any] = {link.nodes[0]: link for run in self.runs for link in run}
+        fused: dict[Node, Any] = {link.nodes[0]: link for run in self.runs for link in run.links}
         for trunk in self.trunks:
             fused.update(zip(trunk.nodes[::3], trunk.blocks, strict=True))
         for node in self.graph.nodes:
@@ -50,7 +51,7 @@ class Products(NamedTuple):
             if isinstance(fused, Link):
                 v, options = example(fused.v), map_arg(fused.options, example)
                 step = step_of(v, options, fused.slope, bool(fused.g), bool(fused.bias))
-                rows.append(report(step, v.ndim, fused.gain))
+                rows.append(report(step._replace(residual=fused.residual), v.ndim, fused.gain))
             elif fused:
                 geometry, output_padding, slope, *_ = fused.step
                 row = report(ConvStep(geometry, slope, False, False, output_padding), 4)

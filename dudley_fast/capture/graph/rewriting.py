@@ -14,9 +14,9 @@ from ...dispatch import SharedWeights, run_plan, run_trunk
 from ..lazy_weight import lazy_weight
 from . import calls
 from .effects import Effects
-from .fusion import Link
 from .layouts import eager_planar, settle_layouts
 from .linearity import bounds_of
+from .links import Link
 from .nodes import (
     activation_slope,
     arguments_of,
@@ -29,6 +29,7 @@ from .nodes import (
     set_arguments,
 )
 from .ops import Kind
+from .runs import Run
 from .trunks import Trunk
 
 
@@ -37,6 +38,7 @@ class FusedRun(NamedTuple):
 
     node: Node
     links: Sequence[Link]
+    source_slope: float | None
     layers: list[tuple[Any, ...]]  # for `calls.planned`
     results: dict[Node, tuple[int, bool]]  # each one's step, and whether it may be written to
 
@@ -54,17 +56,12 @@ class Rewriter:
         with graph.inserting_before():
             self.unit = graph.placeholder("dudley_fast_unit")
 
-    def rewrite(
-        self,
-        runs: Sequence[Sequence[Link]],
-        trunks: Sequence[Trunk],
-        from_outside: bool,
-    ) -> None:
-        in_runs = {node for run in runs for link in run for node in link.nodes + link.late_nodes}
+    def rewrite(self, runs: Sequence[Run], trunks: Sequence[Trunk], from_outside: bool) -> None:
+        in_runs = {node for run in runs for node in run.nodes()}
         for node in list(self.graph.nodes):
             if node in self.region and node not in in_runs:
                 self.make_homogeneous(node)
-        for run in sorted(runs, key=lambda run: self.effects.order[run[-1].last]):
+        for run in sorted(runs, key=lambda run: self.effects.order[run.last]):
             self.fuse(run)
         for trunk in trunks:
             self.fuse_trunk(trunk)
@@ -160,19 +157,22 @@ class Rewriter:
             operands[-1] = self.call(place, torch.flatten, operands[-1])
         return operands
 
-    def fuse(self, run: Sequence[Link]) -> None:
-        head, place = run[0].nodes[0], run[-1].last
-        norms = [node for link in run for node in link.replaced]
+    def fuse(self, run: Run) -> None:
+        links, place, slope = run.links, run.last, run.source_slope
+        norms = [node for link in links for node in link.replaced]
         spare = list(norms)
-        operands = {link: self.operands_of(link, place, spare) for link in run}
-        parameters = [each for link in run for each in operands[link]]
-        unit = self.unit if head in self.region else None
-        node = self.call(place.next, run_plan, None, operand(head), parameters, unit, None)
+        operands = [self.operands_of(link, place, spare) for link in links]
+        parameters = [each for own in operands for each in own]
+        unit = self.unit if place in self.region else None
+        source = operand(run.nodes()[0])  # as it is after the edits so far
+        node = self.call(place.next, run_plan, None, source, parameters, unit, None)
         layers = [
-            (operands[k][0], k.options, k.covers, k.slope, bool(k.g), bool(k.bias)) for k in run
+            (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), k.residual)
+            for k, (v, *_) in zip(links, operands, strict=True)
         ]
-        results = self.take_results(run, node)
-        self.fused.append(FusedRun(node, run, layers, results))
+        self.fused.append(FusedRun(node, links, slope, layers, self.take_results(links, node)))
+        if run.activation:
+            self.graph.erase_node(run.activation)
         for norm in dict.fromkeys(norms):
             self.put_off(norm)
         for each in dict.fromkeys(spare):
@@ -222,9 +222,13 @@ class Rewriter:
         ]
         layers = fused.layers
         if not all(has_fixed_shapes(v, options) for v, options, *_ in layers):
-            return self.call(fused.node, calls.planned, layers, outputs, from_outside)
+            return self.call(
+                fused.node, calls.planned, layers, outputs, from_outside, fused.source_slope
+            )
         examples = list[Any](map_arg(layers, example))
-        return self.constant(fused.node, calls.planned(examples, outputs, from_outside))
+        return self.constant(
+            fused.node, calls.planned(examples, outputs, from_outside, fused.source_slope)
+        )
 
     def constant(self, place: Node, value: object) -> Node:
         setattr(self.root, name := f"dudley_fast_{place.name}", value)

@@ -1,8 +1,7 @@
-"""Finds the runs of a graph's nodes that one fused Function can compute."""
+"""A graph's conv or linear layer, with what its kernel takes over from the nodes after it."""
 
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -15,16 +14,15 @@ from ...checks import FLOAT_DTYPES
 from ...plan.geometry import same_padding
 from .effects import Effects
 from .nodes import (
+    Call,
     activation_slope,
     arguments_of,
     call_of,
     example,
-    is_reshape_of,
     is_tensor,
     nodes_in,
     operand,
     per_axis,
-    shape_of,
 )
 
 
@@ -43,6 +41,7 @@ class Link:
     reshapes: list[Node] = field(default_factory=list)  # those of its result, in order
     late_nodes: list[Node] = field(default_factory=list)  # taken in from behind a reshape
     covers: tuple[int, ...] | None = None  # the image that a linear layer takes flattened
+    residual: int | None = None  # as a `ConvStep`'s
 
     def operands(self) -> list[Node | None]:
         return [self.v, self.g, self.bias]
@@ -112,18 +111,16 @@ def absorbs(link: Link, tail: Node, node: Node, region: frozenset[Node]) -> bool
     call = call_of(node)
     if call is None or not is_tensor(node) or example(node).dtype != example(tail).dtype:
         return False
-    name, given = call.op.name, call.given
-    others = [each for each in (given.get("input"), given.get("other")) if each is not tail]
-    other = others[0] if len(others) == 1 and given.get("alpha", 1) == 1 else None
+    name, other = call.op.name, other_term(call, tail)
     if (
         link.slope is None
         and operand(node) is tail
         and (slope := activation_slope(node)) is not None
     ):
         link.slope = slope
-    elif name == "mul" and is_gain(other):
+    elif name == "mul" and is_gain(other) and link.residual is None:
         link.gain *= other
-    elif name == "div" and is_gain(other) and operand(node) is tail:
+    elif name == "div" and is_gain(other) and operand(node) is tail and link.residual is None:
         link.gain /= other
     elif name == "add" and isinstance(other, Node) and other not in region and is_bias(link, other):
         link.bias = other
@@ -131,6 +128,13 @@ def absorbs(link: Link, tail: Node, node: Node, region: frozenset[Node]) -> bool
         return False
     (link.late_nodes if link.reshapes else link.nodes).append(node)
     return True
+
+
+def other_term(call: Call, tail: Node) -> Any:
+    """What a plain sum or product combines with `tail`, or None."""
+    given = call.given
+    others = [each for each in (given.get("input"), given.get("other")) if each is not tail]
+    return others[0] if len(others) == 1 and given.get("alpha", 1) == 1 else None
 
 
 def is_gain(factor: object) -> TypeGuard[float]:
@@ -147,78 +151,3 @@ def is_bias(link: Link, node: Node) -> bool:
         and bias.dtype == example(link.v).dtype
         and bias.shape in (by_channel, by_channel[1:])
     )
-
-
-def as_images(node: Node) -> list[Any]:
-    """Its shape as the kernels see it."""
-    batch, channels, *sides = shape_of(node)
-    return [batch, channels, *[1] * (2 - len(sides)), *sides]
-
-
-class RunFinder:
-    """`region` holds the closed form's nodes. No run reaches across its edge."""
-
-    def __init__(self, nodes: Sequence[Node], effects: Effects, region: frozenset[Node]) -> None:
-        self.effects, self.region = effects, region
-        found = {node: as_link(node, effects) for node in nodes}
-        self.links = {node: link for node, link in found.items() if isinstance(link, Link)}
-        for link in self.links.values():
-            self.complete(link)
-
-    def may_pass(self, tail: Node, reader: Node, run: Sequence[Link]) -> bool:
-        """Whether `run`, which has come as far as `tail`, may execute in `reader`'s place."""
-        effects, x = self.effects, operand(run[0].nodes[0])
-        return (
-            (tail in self.region) == (reader in self.region)
-            and not (effects.has_hidden_writes(tail) or effects.has_hidden_writes(reader))
-            and all(effects.can_delay(each.nodes[0], reader, [x, *each.operands()]) for each in run)
-        )
-
-    def complete(self, link: Link) -> None:
-        tail = link.nodes[0]
-        while len(tail.users) == 1 and self.may_pass(
-            tail, reader := next(iter(tail.users)), [link]
-        ):
-            if is_reshape_of(reader, tail):
-                link.reshapes.append(reader)
-            elif not absorbs(link, tail, reader, self.region):
-                break
-            tail = reader
-
-    def follower(self, run: Sequence[Link], others: list[Node]) -> Link | None:
-        """The next link. `others` gathers the nodes that read the run's values on the way."""
-        link, order = run[-1], self.effects.order.__getitem__
-        tail = max([link.last, *link.reshapes], key=order)
-        if not tail.users:
-            return None
-        reader, *rest = sorted(tail.users, key=order)
-        others += rest
-        following = self.links.get(reader)
-        if (
-            following is None
-            or operand(reader) is not tail
-            or tail in following.operands()
-            or not self.may_pass(tail, following.last, [*run, following])
-            or any(order(other) <= order(following.last) for other in others)
-        ):
-            return None
-        made, taken = as_images(link.nodes[0]), as_images(tail)
-        if made != taken:
-            flattens = taken[0] == made[0] and example(following.v).ndim == 2
-            if not (flattens and all(type(side) is int for side in made[1:])):
-                return None
-            following.covers = tuple(made[1:])
-        return following
-
-    def runs(self) -> list[list[Link]]:
-        """Each executes in the place of its last link's last node."""
-        runs: list[list[Link]] = []
-        taken: set[Link] = set()
-        for first in self.links.values():
-            if first not in taken:
-                run, others = [first], list[Node]()
-                while following := self.follower(run, others):
-                    run.append(following)
-                runs.append(run)
-                taken.update(run)
-        return runs
