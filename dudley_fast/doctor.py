@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import DudleyLoss, WNConv2d, __version__, benchmark, models, reference, use_backend
 from .backends.choice import NAMES, why_not
-from .backends.cpu.backend import load_cpu_extension
+from .backends.cpu.backend import chosen_build
 from .specs import Objective
 
 # Of the whole gradient, against float64. Rounding flips a few activations, which dominates; a
@@ -103,7 +103,7 @@ def cpu_description() -> str:
     threads = f"{torch.get_num_threads()} threads"
     if why_not("native", torch.device("cpu"), torch.float32):
         return threads
-    return f"{threads}, {next(iter(load_cpu_extension().builds))} kernels"
+    return f"{threads}, {chosen_build()} kernels"
 
 
 def doctor() -> bool:

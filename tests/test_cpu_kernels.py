@@ -15,9 +15,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dudley_fast as df
 from dudley_fast.backends import backend_for
 from dudley_fast.backends.aten.backend import AtenBackend
-from dudley_fast.backends.cpu.backend import CpuBackend, wins
+from dudley_fast.backends.cpu.backend import CpuBackend, chosen_build
+from dudley_fast.binding import forget_bindings
 from dudley_fast.layout import channels_last
 from dudley_fast.plan.geometry import Geometry
+from dudley_fast.plan.plans import Sizes
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain
@@ -41,7 +43,7 @@ def threads():
 
 def test_the_ragged_shapes_take_every_route(backend):
     shapes = map(ragged_shape, range(SEEDS))
-    problems = [backend.problem(geometry, shape[0], shape[2:]) for geometry, shape in shapes]
+    problems = [backend.needs(geometry, shape) for geometry, shape in shapes]
     methods = Counter(problem.method for problem in problems)
     assert min(methods[name] for name in ("winograd", "direct", "thin", "mirrored")) >= 12
     assert {bool(p.panel_floats) for p in problems if p.method == "winograd"} == {False, True}
@@ -54,7 +56,48 @@ def test_each_pass_is_within_1e_5_of_float64(seed, backend):
     results = passes(backend, layer, x, dy)
     plain.assert_close(results, exact_passes(layer, x, dy), 1e-5)
     # Neither the layout nor reusing transforms changes a bit.
-    assert all(map(torch.equal, results, passes(backend, layer, channels_last(x), dy, shared=True)))
+    others = [(channels_last(x), dy), (x, channels_last(dy)), map(channels_last, (x, dy))][seed % 3]
+    assert all(map(torch.equal, results, passes(backend, layer, *others, shared=True)))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "shape"),
+    [
+        (Geometry(300, 70), (33, 300, 1, 1)),
+        (Geometry(24, 40, 4, 4), (21, 24, 4, 4)),
+        (Geometry(32, 48), (3, 32, 15, 17)),
+        (Geometry(32, 20, 1, 1, 2, 2), (2, 32, 9, 10)),
+        (Geometry(32, 32, 1, 3, 1, 1, 0, 200, 1, 200), (1, 32, 1, 700)),
+        (Geometry(16, 32, 1, 41, 1, 2, 0, 20, groups=4), (2, 16, 1, 500)),
+        (Geometry(300, 280, 3, 3, 1, 1, 1, 1), (2, 300, 8, 7)),
+        (Geometry(280, 300, 4, 4, 2, 2, 1, 1), (5, 280, 8, 8)),
+        (Geometry(40, 1), (1, 40, 30, 30)),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_linear_covering_pointwise_narrow_and_wide_layers(geometry, shape, layout, backend):
+    layer, x, dy = operands(geometry, shape)
+    found = passes(backend, layer, layout(x), layout(dy))
+    plain.assert_close(found, exact_passes(layer, x, dy), 1e-5)
+
+
+def test_filters_that_were_shared_for_other_tiles_are_transformed_again(backend):
+    layer, x, _ = operands(Geometry(32, 32, 3, 3, 1, 1, 1, 1), (2, 32, 2, 600))
+    (filters,) = backend.prepare([layer], x.dtype)
+    shared = backend.shared_filters(filters, layer.geometry, (2, 32, 64, 64))
+    assert shared.panels is not None
+    results = (backend.conv(x, each, layer.geometry, Epilogue()) for each in (filters, shared))
+    assert torch.equal(*(each.values for each in results))
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 19, 31), (3, 5, 2, 3)])
+def test_changing_the_layout(shape, backend):
+    x = torch.randn(shape)
+    turned = backend.in_layout(x, planar=False)
+    back = backend.in_layout(turned, planar=True)
+    assert (turned.stride(), back.stride()) == (channels_last(x).stride(), x.stride())
+    assert torch.equal(turned, x)
+    assert torch.equal(back, x)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -64,20 +107,28 @@ def test_epilogues(seed, gate, backend):
     layer, x, dy = operands(geometry, shape)
     (filters,), scale = backend.prepare([layer], torch.float32), torch.randn(len(x))
 
+    planar, input_bias = seed // 4 % 2 == 1, torch.randn(geometry.in_channels)
+
     def forward(**settings):
-        return backend.conv(x, filters, geometry, Epilogue(layer.bias, scale, **settings))
+        epilogue = Epilogue(layer.bias, scale, planar=planar, **settings)
+        return backend.conv(x, filters, geometry, epilogue)
 
     def backward(**settings):
-        return backend.input_grad(dy, filters, geometry, shape[2:], Epilogue(**settings))
+        epilogue = Epilogue(input_bias, scale, planar=planar, **settings)
+        return backend.input_grad(dy, filters, geometry, shape[2:], epilogue)
 
     for run in (forward, backward):
         bare = run().values
         signs = bare if gate == "own signs" else torch.randn_like(bare)
         mask = {"own signs": None, "mask": signs > 0, "other signs": signs}[gate]
-        values, kept, _ = run(slope=0.25, mask=mask, keep_mask=mask is None)
-        assert torch.equal(values, torch.where(signs > 0, bare, bare / 4))
+        addend = None if mask is None else torch.randn(bare.shape)
+        values, kept, *_ = run(slope=0.25, mask=mask, keep_mask=mask is None, addend=addend)
+        total = bare if addend is None else bare + addend
+        assert torch.equal(values, torch.where(signs > 0, total, total / 4))
         assert mask is not None or torch.equal(kept, signs > 0)
 
+    unbiased = backend.input_grad(dy, filters, geometry, shape[2:], Epilogue()).values
+    plain.assert_close([bare], [unbiased + torch.outer(scale, input_bias)[..., None, None]], 1e-5)
     unbiased = backend.conv(x, filters, geometry, Epilogue()).values
     partials = backend.weight_grad(x, dy, geometry, True, scale)
     plain.assert_close(
@@ -96,7 +147,7 @@ def test_the_gate_treats_infinities_and_nan_as_eager_does(slope, channels, backe
     z = x.expand_as(dy).clone().requires_grad_()
     y = F.leaky_relu(z, slope) if slope else F.relu(z)
     (filters,) = backend.prepare([Layer(geometry, slope, torch.ones(channels))], x.dtype)
-    ours, kept, _ = backend.conv(x, filters, geometry, Epilogue(slope=slope, keep_mask=True))
+    ours, kept, *_ = backend.conv(x, filters, geometry, Epilogue(slope=slope, keep_mask=True))
     found = [ours, backend.gate(dy, kept, slope), backend.gate(dy, ours, slope)]
     torch.testing.assert_close(found, [y, *plain.grads(y, [z], dy) * 2], equal_nan=True)
 
@@ -119,6 +170,7 @@ def test_the_critic_step_transforms_the_filters_it_reuses_once(monkeypatch):
             calls[name] += 1
             return getattr(kernels, name)
 
+    forget_bindings()
     monkeypatch.setattr(backend, "kernels", Counting())
     scores, r1 = df.scores_and_r1(df.models.dudley_critic(), torch.randn(32, 3, 64, 64))
     assert calls["transform_filters"] == 2
@@ -149,6 +201,7 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(seed, backend, thre
 
 
 def iteration_errors():
+    forget_bindings()  # or a replay would pass the back end by
     generator, critic = df.models.dudley_generator(32), cases.shaken(df.models.dudley_critic(32))
     real, noise = torch.randn(4, 3, 32, 32), torch.randn(4, 100)
 
@@ -190,15 +243,31 @@ def test_the_general_double_backward(kind):
     plain.assert_close(ours, gradients(layer.double(), x.detach().double()), 1e-5)
 
 
-def test_auto_chooses_by_the_geometry_alone():
-    assert wins(Geometry(3, 32, 4, 4, 2, 2))
-    assert not wins(Geometry(64, 64, 4, 4, groups=64))
-    assert wins(Geometry(512, 1, 4, 4, 1, 1, 1, 1))
-    assert not wins(Geometry(512, 1, 4, 4))
-    assert not wins(Geometry(512, 1, 4, 4, 2, 2, 1, 1))
-    assert wins(Geometry(100, 1000, is_linear=True))
-    assert not wins(Geometry(1000, 1000, is_linear=True))
+@pytest.mark.parametrize(
+    ("geometry", "shape", "served"),
+    [
+        (Geometry(3, 32, 4, 4, 2, 2), (8, 3, 32, 32), True),
+        (Geometry(64, 64, 4, 4, groups=64), (8, 64, 32, 32), False),
+        (Geometry(512, 1, 4, 4, 1, 1, 1, 1), (8, 512, 8, 8), True),
+        (Geometry(512, 1, 4, 4), (8, 512, 8, 8), True),
+        (Geometry(512, 1, 4, 4), (8, 512, 4, 4), False),
+        (Geometry(512, 1, 4, 4, 2, 2, 1, 1), (8, 512, 8, 8), False),
+        (Geometry(100, 1000, is_linear=True), (1, 100, 1, 1), True),
+        (Geometry(1000, 1000, is_linear=True), (1, 1000, 1, 1), False),
+    ],
+)
+def test_auto_chooses_by_the_shape_alone(geometry, shape, served):
+    chosen = backend_for(torch.ones(1)).for_plan(Sizes((geometry,), (shape,), True))
+    assert (isinstance(chosen, CpuBackend) and chosen.serves(geometry)) == served
     assert not isinstance(backend_for(torch.ones(1, dtype=torch.float64)), CpuBackend)
+
+
+@pytest.mark.parametrize(("capability", "build"), [("AVX2", "AVX2"), ("DEFAULT", "portable")])
+def test_the_build_follows_torchs_own(capability, build, monkeypatch):
+    backend = backend_of(build)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert chosen_build() == build
+    assert backend.needs(Geometry(32, 32, 3, 3), (1, 32, 9, 9)).wins == (build != "portable")
 
 
 def test_a_tracer_sees_the_whole_computation():

@@ -8,12 +8,15 @@ from torch import nn
 
 import dudley_fast as df
 from dudley_fast.backends.cpu.backend import CpuBackend
+from dudley_fast.binding import forget_bindings
+from dudley_fast.layout import channels_last
 from dudley_fast.plan.geometry import Geometry
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import plain
 from .support.cpu import (
     BUILDS,
+    ON_SOUND,
     backend_of,
     blotched,
     exact_passes,
@@ -23,7 +26,7 @@ from .support.cpu import (
     winograd_shape,
 )
 
-WINOGRAD = [(4, 2), (3, 1), (4, 1)]
+WINOGRAD = [(4, 2), (3, 1), (4, 1), (5, 2)]
 
 
 @pytest.fixture(params=BUILDS)
@@ -38,7 +41,7 @@ def bare_operands(geometry, shape):
 
 def winograd_operands(backend, kernel, stride, padding=1):
     geometry = Geometry(20, 35, kernel, kernel, stride, stride, padding, padding)
-    assert backend.problem(geometry, 3, (30, 32)).method == "winograd"
+    assert backend.needs(geometry, (3, 20, 30, 32)).method == "winograd"
     return bare_operands(geometry, (3, 20, 30, 32))
 
 
@@ -69,13 +72,14 @@ def assert_tied(images, numbers):
         assert not image[:, keys == 0].any()
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(40))
 def test_equal_windows_give_equal_results_and_zeros_give_zeros(seed, backend):
     geometry, shape = ragged_shape(seed) if seed < 16 else winograd_shape(random.Random(seed))
     layer, x, dy = bare_operands(geometry, (2, *shape[1:]))
     for background in ("zeros", "flat", "stripes", "tiles"):
         (x, x_numbers), (dy, dy_numbers) = (blotched(each.shape, background) for each in (x, dy))
-        found = results(backend, layer, x, dy)
+        layout = torch.Tensor.contiguous if seed % 2 else channels_last
+        found = results(backend, layer, layout(x), layout(dy))
         plain.assert_close(found[:3], exact_passes(layer, x, dy)[:3], 1e-5)
         for pair in zip(found, window_numbers(geometry, x_numbers, dy_numbers), strict=False):
             assert_tied(*pair)
@@ -141,6 +145,23 @@ def test_a_tap_whose_inputs_and_deltas_never_meet_has_no_gradient(kernel, stride
     plain.assert_close([ours], [truth], 1e-5)
 
 
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), ON_SOUND)
+def test_sound_that_falls_almost_silent_and_then_wholly(kernel, stride, dilation, backend):
+    geometry = Geometry(64, 64, 1, kernel, 1, stride, 0, kernel // 2, 1, dilation)
+    layer, x, dy = bare_operands(geometry, (2, 64, 1, 600 * stride))
+    assert backend.needs(geometry, x.shape).method == "winograd"
+    loudness = torch.tensor([1e-9, 1, 0, 1, 1e-9] * 4).repeat_interleave(30 * stride + 1)
+    x *= loudness[: x.shape[3]]
+    dy *= torch.arange(dy.shape[3]) % 50 == 0
+    (y, dx, _, _), (true_y, true_dx, _, _) = (
+        results(backend, layer, x, dy),
+        exact_passes(layer, x, dy),
+    )
+    assert torch.equal(y == 0, true_y == 0)
+    assert torch.equal(dx == 0, true_dx == 0)
+    assert (y.sign() == true_y.sign())[true_y.abs() > 1e-12].float().mean() > 1 - 3e-5
+
+
 @pytest.mark.parametrize(("kernel", "stride"), WINOGRAD)
 def test_a_small_result_beside_large_ones_has_its_own_sign(kernel, stride, backend):
     layer, x, dy = winograd_operands(backend, kernel, stride)
@@ -151,7 +172,7 @@ def test_a_small_result_beside_large_ones_has_its_own_sign(kernel, stride, backe
     assert (kept == (truth > 0))[truth.abs() > 1e-12].all()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(28))
 @pytest.mark.parametrize("spoilt", ["x", "dy", "weight"])
 def test_infinities_and_nan_reach_no_further_than_in_eager(seed, spoilt, backend):
     geometry, shape = ragged_shape(seed) if seed < 16 else winograd_shape(random.Random(seed))
@@ -186,8 +207,7 @@ def test_r1_on_a_flat_background(kind, monkeypatch):
     methods, original = [], CpuBackend.conv
 
     def conv(backend, x, filters, geometry, epilogue):
-        problem = backend.problem(geometry, len(x), tuple(x.shape[2:]))
-        methods.append(backend.serves(geometry) and problem.method)
+        methods.append(backend.serves(geometry) and backend.needs(geometry, x.shape).method)
         return original(backend, x, filters, geometry, epilogue)
 
     def gradients(critic, x, scores_and_r1):
@@ -196,6 +216,7 @@ def test_r1_on_a_flat_background(kind, monkeypatch):
         slopes = plain.grads(scores.sum(), [x], retain_graph=True)
         return [r1, *slopes, *plain.grads(r1.sum(), weights)]
 
+    forget_bindings()
     monkeypatch.setattr(CpuBackend, "conv", conv)
     critic = flat_background_critic(kind)
     x = blotched((4, 1, 32, 32), "zeros" if kind == "no biases" else "flat")[0]

@@ -23,8 +23,8 @@ py::module_ as_module(py::module_& parent, const char* name, const Kernels& kern
   return parent.def_submodule(name)
       .def("needs",
            [needs = kernels.needs](const Conv& conv) {
-             const auto [method, splits, panel_floats] = needs(conv);
-             return py::make_tuple(method, splits, panel_floats);
+             const auto [wins, method, splits, panel_floats] = needs(conv);
+             return py::make_tuple(wins, method, splits, panel_floats);
            })
       .def("transform_filters", callable(kernels.transform_filters))
       .def("forward", callable(kernels.forward))
@@ -32,6 +32,7 @@ py::module_ as_module(py::module_& parent, const char* name, const Kernels& kern
       .def("weight_grad", callable(kernels.weight_grad))
       .def("filter_scales", callable(kernels.filter_scales))
       .def("project", callable(kernels.project))
+      .def("change_layout", callable(kernels.change_layout))
       .def("squared_norms", callable(kernels.squared_norms))
       .def("tangent_seed", callable(kernels.tangent_seed))
       .def("gate", callable(kernels.gate));
@@ -41,7 +42,8 @@ py::module_ as_module(py::module_& parent, const char* name, const Kernels& kern
 py::dict builds(py::module_& parent) {
   py::dict found;
 #ifdef DUDLEY_X86
-  if (__builtin_cpu_supports("avx512f")) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     found["AVX-512"] = as_module(parent, "avx512", avx512_kernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -62,16 +64,11 @@ PYBIND11_MODULE(_cpu, module) {
   retain_freed_memory();
   using I = Index;
   py::class_<Conv>(module, "Conv")
-      .def(py::init<I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, bool>());
+      .def(py::init<I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, I, bool, bool>());
   py::class_<Objective>(module, "Objective").def(py::init(&objective));
   module.def("critic_head", callable(critic_head));
   module.def("critic_head_backward", callable(critic_head_backward));
   module.def("prefer_huge_pages",
              [](Pointer start, std::size_t size) { prefer_huge_pages(start, size); });
   module.attr("builds") = builds(module);
-#ifdef _OPENMP
-  module.attr("has_threads") = true;
-#else
-  module.attr("has_threads") = false;
-#endif
 }

@@ -4,7 +4,7 @@
 // position y * pitch + x, and each tap of the filter lies a fixed distance from there.
 #pragma once
 
-#include "simd.h"
+#include "images.h"
 
 namespace dudley::cpu {
 namespace {
@@ -49,7 +49,7 @@ struct Canvas {
   // of positions that are not padding. The canvas starts at the piece's first position.
   template <class Visit>
   DUDLEY_INLINE void each_run(Piece p, Visit visit) const {
-    const Index across = c.planar ? 1 : c.in_channels, deep = c.planar ? c.height * c.width : 1;
+    const Index across = input_of(c).pixel_step, deep = input_of(c).channel_step;
     const Index start = p.sample * c.height * c.width * c.in_channels;
     for (Index j = 0; j < c.stride_w; ++j) {
       const Index left = ceil_div(c.pad_w - j, c.stride_w);
@@ -70,7 +70,7 @@ struct Canvas {
 
   // With all that the piece's taps reach.
   void read(const float* image, Piece p, float* canvas) const {
-    __builtin_memset(canvas, 0, size * sizeof(float));
+    clear(canvas, size);
     each_run(
         {p.sample, p.first, p.end + reach},
         DUDLEY_LAMBDA(Index to, Index from, Index step, Index count) {

@@ -1,10 +1,6 @@
 // Bias, LeakyReLU and masks, applied to a vector on its way to memory.
 #pragma once
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include <type_traits>
 
 #include "simd.h"
@@ -13,7 +9,17 @@ namespace dudley::cpu {
 namespace {
 
 // Masks hold a byte a value. Compilers turn a plain conversion of bytes into scalar code.
-#if DUDLEY_LANES == 8 && defined(__AVX2__)
+#if defined(DUDLEY_AVX512)
+DUDLEY_INLINE Ints load_mask(const std::uint8_t* mask, Index count) {
+  const __m128i bytes = _mm_maskz_loadu_epi8(first_lanes(least(count, kLanes)), mask);
+  return Ints(_mm512_maskz_cvtepu8_epi32(0xFFFF, bytes)) != 0;
+}
+
+DUDLEY_INLINE void store_mask(std::uint8_t* mask, Ints on, Index count) {
+  _mm512_mask_cvtepi32_storeu_epi8(mask, first_lanes(least(count, kLanes)), __m512i(on & 1));
+}
+#else
+#if defined(DUDLEY_AVX2)
 DUDLEY_INLINE Ints load_mask(const std::uint8_t* mask, Lanes) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(mask)))) != 0;
 }
@@ -52,6 +58,19 @@ DUDLEY_INLINE void store_mask(std::uint8_t* mask, Ints on, std::integer_sequence
 }
 #endif
 
+DUDLEY_INLINE Ints load_mask(const std::uint8_t* mask, Index count) {
+  if (count >= kLanes) return load_mask(mask, Lanes{});
+  Ints on{};
+  for (Index lane = 0; lane < count; ++lane) on[lane] = mask[lane];
+  return on;
+}
+
+DUDLEY_INLINE void store_mask(std::uint8_t* mask, Ints on, Index count) {
+  if (count >= kLanes) return store_mask(mask, on, Lanes{});
+  for (Index lane = 0; lane < count; ++lane) mask[lane] = on[lane] != 0;
+}
+#endif
+
 DUDLEY_INLINE Vec bias_of(const Epilogue& e, Index sample, Index channel, Index count) {
   if (!e.bias) return Vec{};
   const Vec bias = load(e.bias + channel, count);
@@ -68,21 +87,11 @@ DUDLEY_INLINE Vec gated(const Epilogue& e, Ints on, Vec value) {
   return on ? value : Vec(Ints(value * e.slope) & (Vec{} + e.slope != 0));
 }
 
-__attribute__((noinline)) void activate_few(const Epilogue e, Vec value, float* out, Index at,
-                                            Index count) {
-  if (e.addend) value += load_few(e.addend + at, count);
-  Ints on = passes(e, e.signs ? load_few(e.signs + at, count) : value);
-  for (Index lane = 0; lane < count && e.mask; ++lane) on[lane] = e.mask[at + lane];
-  store_few(out + at, e.activates ? gated(e, on, value) : value, count);
-  for (Index lane = 0; lane < count && e.kept_mask; ++lane) e.kept_mask[at + lane] = on[lane] != 0;
-}
-
 // What decides where the slope applies. Each kind has its own code, without a branch a vector.
 struct NoGate {};
 struct OwnSigns {};
 struct GivenMask {};
 struct GivenSigns {};
-struct LaneByLane {};  // any of these, for less than a vector
 
 template <class Work>
 DUDLEY_INLINE void with_gate(const Epilogue& e, Work work) {
@@ -92,43 +101,18 @@ DUDLEY_INLINE void with_gate(const Epilogue& e, Work work) {
   work(OwnSigns{});
 }
 
-// `each_vector`, calling work(gate, k, count).
-template <class Work>
-DUDLEY_INLINE void each_gated_vector(const Epilogue& e, Index floats, Work work) {
-  const Index whole = floats / kLanes * kLanes;
-  with_gate(
-      e, DUDLEY_LAMBDA(auto gate) {
-        for (Index k = 0; k < whole; k += kLanes) work(gate, k, kLanes);
-      });
-  if (whole < floats) work(LaneByLane{}, whole, floats - whole);
-}
-
 // Stores the first `count` lanes at out[at].
 template <class Gate>
 DUDLEY_INLINE void activate(Gate, const Epilogue& e, Vec value, float* out, Index at, Index count) {
-  if constexpr (std::is_same_v<Gate, LaneByLane>) return activate_few(e, value, out, at, count);
   Ints on = ~Ints{};
-  if constexpr (std::is_same_v<Gate, GivenMask> || std::is_same_v<Gate, GivenSigns>) {
-    if (e.addend) value += load(e.addend + at);
-  }
-  if constexpr (std::is_same_v<Gate, GivenMask>) on = load_mask(e.mask + at, Lanes{});
-  if constexpr (std::is_same_v<Gate, GivenSigns>) on = passes(e, load(e.signs + at));
+  if (!std::is_same_v<Gate, OwnSigns> && e.addend) value += load(e.addend + at, count);
+  if constexpr (std::is_same_v<Gate, GivenMask>) on = load_mask(e.mask + at, count);
+  if constexpr (std::is_same_v<Gate, GivenSigns>) on = passes(e, load(e.signs + at, count));
   if constexpr (std::is_same_v<Gate, OwnSigns>) on = passes(e, value);
-  store(out + at, std::is_same_v<Gate, NoGate> ? value : gated(e, on, value));
+  store(out + at, std::is_same_v<Gate, NoGate> ? value : gated(e, on, value), count);
   if constexpr (std::is_same_v<Gate, OwnSigns>) {
-    if (e.kept_mask) store_mask(e.kept_mask + at, on, Lanes{});
+    if (e.kept_mask) store_mask(e.kept_mask + at, on, count);
   }
-}
-
-// The whole epilogue, for some channels of the pixel at out[start]. It reads whole vectors.
-DUDLEY_INLINE void finish_pixel(const Epilogue& e, const float* sums, Index sample, Span channels,
-                                float* out, Index start) {
-  each_gated_vector(
-      e, channels.count, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
-        const Index channel = channels.first + k;
-        activate(gate, e, load(sums + k) + bias_of(e, sample, channel, count), out, start + channel,
-                 count);
-      });
 }
 
 // Prefetches what `activate` will touch.
@@ -144,10 +128,21 @@ DUDLEY_INLINE void prepare_store(Gate, const Epilogue& e, const float* out, Inde
 
 // Applies the epilogue's gate to values[first] and on, into the same places of `out`.
 void activate_run(const Epilogue e, const float* values, float* out, Index first, Index floats) {
-  each_gated_vector(
-      e, floats, DUDLEY_LAMBDA(auto gate, Index k, Index count) {
-        activate(gate, e, load(values + first + k, count), out, first + k, count);
+  with_gate(
+      e, DUDLEY_LAMBDA(auto gate) {
+        each_vector(
+            floats, DUDLEY_LAMBDA(Index k, Index count) {
+              activate(gate, e, load(values + first + k, count), out, first + k, count);
+            });
       });
+}
+
+// For the samples from `first` on, of `size` values each.
+Epilogue from_sample(Epilogue e, Index first, Index size) {
+  const auto advance = [](auto*& pointer, Index by) { pointer += pointer ? by : 0; };
+  advance(e.sample_scale, first), advance(e.mask, first * size), advance(e.signs, first * size);
+  advance(e.kept_mask, first * size), advance(e.addend, first * size);
+  return e;
 }
 
 }  // namespace

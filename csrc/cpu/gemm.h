@@ -1,61 +1,126 @@
 // The matrix product at the heart of every pass: rows of `a` times one panel of `b`.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace dudley::cpu {
 namespace {
 
 // The sums fill 12 of 16 registers, or 24 of 32.
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+constexpr int kTileRows = kLanes == 16 ? 12 : 6, kRowStep = kTileRows / 3;
 constexpr int kPanel = 2 * kLanes;
+constexpr Index kTurn = 16;  // terms of a tile's sums, between two turns of the lookahead
 
-struct Product {
-  const float* a;
-  Index a_row, a_step;  // strides between rows, and along the sum
-  const float* b;
-  Index b_step;
-  float* c;
-  Index c_row;
-  Index depth;
-  bool accumulates;
-  Index b_ahead;  // to a later product's `b`, which is prefetched
+template <int kRows, int kVectors, class Factor>
+DUDLEY_INLINE void add_line(const float* line, Factor factor_of, Vec (&sums)[kRows][kVectors]) {
+  Vec columns[kVectors];
+  DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(line + v * kLanes);
+  DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+    const float factor = factor_of(row);
+    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
+  }
+}
+
+// Sums for rows of a panel, which is a vector or two wide.
+struct Sums {
+  float* values;
+  Index rows, width;
+  bool accumulate;
 };
 
-template <int kRows, int kVectors>
-DUDLEY_INLINE void multiply_tile(const Product& p, Index first) {
-  Vec sums[kRows][kVectors] = {};
-  // A pointer for each four rows, so that all their addresses fit the registers.
-  const float *a[(kRows + 3) / 4], *b = p.b;
-  const Index a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, b_ahead = p.b_ahead;
-  DUDLEY_UNROLL for (int row = 0; row < kRows; row += 4) a[row / 4] = p.a + (first + row) * a_row;
-  _Pragma("GCC unroll 4") for (Index k = p.depth; k > 0; --k, b += b_step) {
-    Vec columns[kVectors];
-    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
-    DUDLEY_UNROLL for (int at = 0; at < kVectors * kLanes; at += 16) prefetch(b, b_ahead + at);
-    DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
-      const float factor = a[row / 4][row % 4 * a_row];
-      DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
+// Some terms of a sum: where their factors start.
+struct Stretch {
+  Index a, b;
+};
+
+// Each stretch adds a[rows[row] + k] times line k of `b`, for k under `length`.
+struct AlongChannels {
+  const float* a;
+  const Index* rows;
+  const float* b;
+  const Stretch *stretches, *end;
+  Index length;
+  Index a_ahead, b_ahead;  // to a later product's, which are prefetched
+  Lookahead& lookahead;
+
+  template <int kRows, int kVectors>
+  DUDLEY_INLINE void add(Index first, Vec (&sums)[kRows][kVectors]) const {
+    const float* starts[kRows];
+    DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) starts[row] = opaque(a + rows[first + row]);
+    for (const Stretch* stretch = stretches; stretch != end; ++stretch) {
+      const float* line = b + stretch->b;
+      for (Index k = stretch->a, last = k + length; k < last;) {
+        lookahead.take_turn();
+        if (a_ahead) {
+          const Index later = opaque(k + a_ahead);
+          DUDLEY_UNROLL for (const float* start : starts) prefetch(start, later);
+        }
+        for (const Index stop = least(last, k + kTurn); k < stop; ++k, line += kVectors * kLanes) {
+          DUDLEY_UNROLL for (int at = 0; at < kVectors * kLanes; at += 16)
+              prefetch(line, b_ahead + at);
+          add_line(line, DUDLEY_LAMBDA(int row) { return starts[row][k]; }, sums);
+        }
+      }
     }
-    DUDLEY_UNROLL for (const float*& four : a) four = opaque(four + a_step);
   }
-  float* c = p.c + first * p.c_row;
-  const Index c_row = p.c_row;
-  const bool accumulates = p.accumulates;
+};
+
+// Adds a[places[k] + row] times line k of `b`, for k under `length`.
+struct AlongPixels {
+  const float* a;
+  const Index* places;
+  const float* b;
+  Index length;
+  Lookahead& lookahead;
+
+  template <int kRows, int kVectors>
+  DUDLEY_INLINE void add(Index first, Vec (&sums)[kRows][kVectors]) const {
+    const float *line = b, *start = a + first;
+    for (Index k = 0; k < length;) {
+      lookahead.take_turn();
+      for (const Index stop = least(length, k + kTurn); k < stop; ++k, line += kVectors * kLanes) {
+        const float* factors = opaque(start + places[k]);
+        add_line(line, DUDLEY_LAMBDA(int row) { return factors[row]; }, sums);
+      }
+    }
+  }
+};
+
+template <int kRows, int kVectors, class Terms>
+__attribute__((noinline)) void multiply_tile(const Terms& terms, const Sums& out, Index first) {
+  float* target = out.values + first * kVectors * kLanes;
+  DUDLEY_UNROLL for (int line = 0; line < kRows * kVectors * kLanes / 16; ++line) {
+    prefetch<kForStore>(target, line * 16);
+  }
+  Vec sums[kRows][kVectors] = {};
+  terms.add(first, sums);
+  const Index rows = out.rows - first;
+  const bool accumulate = out.accumulate;
   DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
-    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* target = c + row * c_row + v * kLanes;
-      store(target, accumulates ? load(target) + sums[row][v] : sums[row][v]);
+    if (row > kRows - kRowStep && row >= rows) break;
+    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v, target += kLanes) {
+      store(target, accumulate ? load(target) + sums[row][v] : sums[row][v]);
     }
   }
 }
 
-template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_rows(const Product& p, Index first, Index end) {
-  for (; first + kRows <= end; first += kRows) multiply_tile<kRows, kVectors>(p, first);
-  if constexpr (kRows > 1) {
-    if (first < end) multiply_rows<(kRows > 4 ? kRows - 2 : kRows - 1), kVectors>(p, first, end);
+template <int kVectors, class Terms>
+DUDLEY_INLINE void multiply_tiles(const Terms& terms, const Sums& out) {
+  Index first = 0, steps = ceil_div(out.rows, kRowStep);
+  // A tile of one step waits on its own sums, so two tiles of two take the place of three and one.
+  for (; steps == 3 || steps > 4; steps -= 3, first += kTileRows) {
+    multiply_tile<kTileRows, kVectors>(terms, out, first);
   }
+  for (; steps > 1; steps -= 2, first += 2 * kRowStep) {
+    multiply_tile<2 * kRowStep, kVectors>(terms, out, first);
+  }
+  if (steps) multiply_tile<kRowStep, kVectors>(terms, out, first);
+}
+
+// It reads the factors of whole steps of rows.
+template <class Terms>
+void multiply(const Terms& terms, const Sums& out) {
+  out.width == kPanel ? multiply_tiles<2>(terms, out) : multiply_tiles<1>(terms, out);
 }
 
 // A product whose a[row][k] lies at a + rows[row] + steps[k]. Without `steps`, steps[k] is k.
@@ -67,27 +132,15 @@ struct ScatteredProduct {
   Index b_ahead = 0;  // how far on to prefetch `b`, if at all
 };
 
-DUDLEY_INLINE void add_products(const ScatteredProduct p, Vec (&sums)[kTileRows][2]) {
-  const float *rows[kTileRows], *b = p.b;
-  DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) rows[row] = opaque(p.a + p.rows[row]);
+template <int kRows>
+DUDLEY_INLINE void add_products(const ScatteredProduct p, Vec (&sums)[kRows][2]) {
+  const float *rows[kRows], *b = p.b;
+  DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) rows[row] = opaque(p.a + p.rows[row]);
   _Pragma("GCC unroll 4") for (Index k = 0; k < p.depth; ++k, b += p.b_step) {
     if (p.b_ahead) prefetch(b, p.b_ahead);
     const Index step = p.steps ? p.steps[k] : k;
-    const Vec low = load(b), high = load(b + kLanes);
-    DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) {
-      const float factor = rows[row][step];
-      sums[row][0] += factor * low, sums[row][1] += factor * high;
-    }
+    add_line(b, DUDLEY_LAMBDA(int row) { return rows[row][step]; }, sums);
   }
-}
-
-// Writes whole vectors, so `b` and `c` must have room for `columns` rounded up.
-void multiply(const Product& p, Index rows, Index columns) {
-  if (columns <= kLanes) return multiply_rows<kTileRows, 1>(p, 0, rows);
-  // A last tile of two rows would wait on its own sums, so two tiles of four end such a product.
-  const Index tail = rows > kTileRows && rows % kTileRows == 2 && kTileRows == 6 ? 8 : 0;
-  multiply_rows<kTileRows, 2>(p, 0, rows - tail);
-  if (tail) multiply_rows<4, 2>(p, rows - tail, rows);
 }
 
 }  // namespace

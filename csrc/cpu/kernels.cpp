@@ -1,107 +1,84 @@
 // Compiled once for each instruction set, with DUDLEY_LANES and DUDLEY_KERNELS, the table's name.
 #include "faithful.h"
-#include "forward.h"
-#include "input_grad.h"
 #include "mirrored.h"
+#include "rule.h"
 #include "thin.h"
 #include "vectors.h"
 #include "weight_grad.h"
-#include "winograd.h"
 
 namespace dudley::cpu {
 namespace {
 
-template <class Work>
-auto with_rows(const Conv& c, Work work) {
-  if (Winograd<2, 2>::suits(c)) return work(Rows<Winograd<2, 2>>{{c}});
-  if (Winograd<3, 1>::suits(c)) return work(Rows<Winograd<3, 1>>{{c}});
-  if (Winograd<4, 1>::suits(c)) return work(Rows<Winograd<4, 1>>{{c}});
-  return work(Rows<Direct>{{c}});
+Tiling cheapest_tiling(const Conv& c, Kind kind) {
+  const Shape shape{c, kind};
+  return {shape, cheapest_tiles(shape)};
+}
+
+// Samples that give one pixel each, as a linear layer's do, become the lines of one image.
+Conv stacked(Conv c, const float* sample_scale) {
+  const bool covers = c.height == c.kernel_h && !c.pad_h && c.out_height * c.out_width == 1;
+  if (!covers || sample_scale || input_of(c).planar) return c;
+  c.height *= c.batch, c.out_height = c.batch, c.batch = 1;
+  c.stride_h = c.kernel_h, c.dilation_h = 1, c.planar_input = c.planar_output = false;
+  return c;
 }
 
 Needs needs(const Conv& c) {
-  if (Thin::suits(c)) return {"thin", Thin{{c}}.splits, 0};
-  if (Mirrored::suits(c)) return {"mirrored", 1, 0};
-  return with_rows(c, [](const auto& rows) {
-    return Needs{rows.kTransforms ? "winograd" : "direct", WeightGrad{rows}.splits,
-                 Forward{rows}.panel_floats()};
-  });
+  if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0};
+  if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0};
+  const Tiling forward = cheapest_tiling(c, Kind::kForward);
+  return {wins(c), forward.direct ? "direct" : "winograd",
+          WeightGrad{cheapest_tiling(c, Kind::kWeightGrad)}.splits, kept_panel_floats(forward)};
 }
 
 void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
-  with_rows(c, [&](const auto& rows) { Forward{rows}.transform_filters(w, panels, threads); });
-}
-
-template <class Scheme>
-void forward_by(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads,
-                const Repeats* repeats) {
-  const Rows<Scheme> rows{{c}};
-  Forward<Scheme>{rows, repeats}(x, w, e, y, threads);
-}
-
-template <class Scheme>
-void input_grad_by(const Conv& c, const float* dy, Filters w, const Epilogue& e, float* dx,
-                   int threads, const Repeats*) {
-  const Rows<Scheme> rows{{c}};
-  InputGrad<Scheme>{rows}(dy, w, e, dx, threads);
+  transform_filters(cheapest_tiling(c, Kind::kForward), w, panels, threads);
 }
 
 void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads) {
   if (Thin::suits(c)) return Thin{{c}}.forward(x, w, e, y, threads);
   if (Mirrored::suits(c)) return Mirrored{c}.forward(x, w, e, y, threads);
-  with_rows(c, [&](const auto& rows) {
-    using Scheme = std::decay_t<decltype(rows.scheme)>;
-    const Pass chosen = forward_by<Scheme>, direct = forward_by<Direct>;
-    if (!rows.kTransforms) return direct(c, x, w, e, y, threads, nullptr);
-    Faithful{forward_windows(c), chosen, direct, c, x, w, e, y, threads}.run();
-  });
+  Faithful{{stacked(c, e.sample_scale), Kind::kForward}, x, w, e, y, threads}.run();
 }
 
 void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, float* dx,
                 int threads) {
   if (Thin::suits(c)) {
     Thin{{c}}.input_grad(dy, w, dx, threads);
-    if (e.activates) gate(dx, c.batch * c.height * c.width * c.in_channels, e, dx, threads);
-    return;
+    return finish_in_place(dx, input_of(c), c.batch, e, threads);
   }
   // The mirrored passes pad the deltas, and those zeros give NaN with an infinity.
-  if (Mirrored::suits(c) && are_finite(c, w, threads))
-    return Mirrored{c}.input_grad(dy, w, e, dx, threads);
-  with_rows(c, [&](const auto& rows) {
-    using Scheme = std::decay_t<decltype(rows.scheme)>;
-    const Pass chosen = input_grad_by<Scheme>, direct = input_grad_by<Direct>;
-    if (!rows.kTransforms) return direct(c, dy, w, e, dx, threads, nullptr);
-    Faithful{gradient_windows(c), chosen, direct, c, dy, w, e, dx, threads}.run();
-  });
-}
-
-// Winograd's transforms and the mirrored pass's padding spread an infinity over the taps, as NaN.
-void redo_unless_finite(const Conv& c, const float* x, const float* dy, Partials out, Index splits,
-                        int threads) {
-  if (are_finite(out.weight, splits * weight_size(c), threads)) return;
-  const Rows<Direct> rows{{c}};
-  WeightGrad direct{rows};
-  direct.splits = splits;
-  direct(x, dy, out, threads);
+  if (Mirrored::suits(c) && are_finite(c, w)) return Mirrored{c}.input_grad(dy, w, e, dx, threads);
+  Faithful{
+      {stacked(c, e.sample_scale), Kind::kInputGrad}, dy, {w.v, w.scale, nullptr}, e, dx, threads}
+      .run();
 }
 
 void weight_grad(const Conv& c, const float* x, const float* dy, Partials out, int threads) {
   if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy, out, threads);
+  Index splits = 1;
   if (Mirrored::suits(c)) {
     Mirrored{c}.weight_grad(x, dy, out, threads);
-    return redo_unless_finite(c, x, dy, out, 1, threads);
+    if (are_finite(out.weight, weight_size(c))) return;
+  } else {
+    const Tiling tiling = cheapest_tiling(stacked(c, out.sample_scale), Kind::kWeightGrad);
+    const WeightGrad pass{tiling};
+    if (pass(x, dy, out, threads)) return;
+    splits = pass.splits;
   }
-  with_rows(c, [&](const auto& rows) {
-    const WeightGrad pass{rows};
-    pass(x, dy, out, threads);
-    if (rows.kTransforms) redo_unless_finite(c, x, dy, out, pass.splits, threads);
-  });
+  // Winograd's transforms and the mirrored pass's padding spread an infinity over the taps, as NaN.
+  clear(out.weight, splits * weight_size(c));
+  if (out.bias) clear(out.bias, splits * c.out_channels);
+  const Tiling tiling({c, Kind::kWeightGrad}, {});
+  WeightGrad direct{tiling};
+  direct.splits = least(splits, tiling.blocks);
+  direct(x, dy, out, threads);
 }
 
 }  // namespace
 
-const Kernels DUDLEY_KERNELS = {needs,         transform_filters, forward, input_grad,
-                                weight_grad,   filter_scales,     project, gate,
-                                squared_norms, tangent_seed};
+const Kernels DUDLEY_KERNELS = {needs,         transform_filters, forward,     input_grad,
+                                weight_grad,   filter_scales,     project,     gate,
+                                change_layout, squared_norms,     tangent_seed};
 
 }  // namespace dudley::cpu

@@ -1,4 +1,4 @@
-// The CPU kernels' interface. Images are float32 and channels-last; filters are planar.
+// The CPU kernels' interface. Images are float32, channels-last or planar; filters are planar.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ struct Conv {
   Index batch, height, width, out_height, out_width;
   Index in_channels, out_channels, kernel_h, kernel_w, stride_h, stride_w;
   Index pad_h, pad_w, dilation_h, dilation_w, groups;
-  bool planar;  // the layout of x and dx, for the thin method
+  bool planar_input, planar_output;  // the layouts of x and dx, and of y and dy
 };
 
 // Filter o is v[o] * scale[o].
@@ -27,11 +27,12 @@ struct Epilogue {
   const float* sample_scale;  // multiplies the bias
   bool activates;
   float slope;  // 0 is ReLU
-  // The slope applies where `mask` is 0, or `signs` is not positive, or else the value itself.
+  // These have the result's layout. The slope applies where `mask` is 0, or `signs` is not
+  // positive, or else the value itself.
   const std::uint8_t* mask;
   const float* signs;
   std::uint8_t* kept_mask;
-  const float* addend;  // laid out as the result, and added before a `mask` or `signs` applies
+  const float* addend;  // added first, but never where the value's own sign decides
 };
 
 // Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.
@@ -46,9 +47,10 @@ struct WeightNorm {
   Index filters, length;
 };
 
-// What a caller must know of a conv. None of it depends on the number of threads.
+// What a caller must know of a conv. None of it depends on layouts, or on the number of threads.
 struct Needs {
-  const char* method;  // "winograd", "direct", "mirrored", or "thin", which may take planar images
+  bool wins;           // whether these kernels are faster than PyTorch's
+  const char* method;  // of the forward pass: "winograd", "direct", "thin" or "mirrored"
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
 };
@@ -65,6 +67,9 @@ struct Kernels {
   void (*project)(WeightNorm, const float* partials, Index splits, float* d_v, float* d_g,
                   int threads);
   void (*gate)(const float* values, Index count, const Epilogue&, float* out, int threads);
+  // From channels-last to planar, or back.
+  void (*change_layout)(const float* images, Index samples, Index channels, Index pixels,
+                        bool to_planar, float* out, int threads);
   void (*squared_norms)(const float* g, Index samples, Index length, float* out, int threads);
   // u = c x + 2 e g, with one c and one e a sample.
   void (*tangent_seed)(const float* x, const float* g, const float* c, const float* e,

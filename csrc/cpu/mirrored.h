@@ -12,6 +12,7 @@ namespace {
 struct Mirrored {
   const Conv c;
   const Thin thin{{adjoint(c)}};
+  const Images few = output_of(c);
   const Index taps = c.kernel_h * c.kernel_w, size = c.out_channels * c.in_channels * taps;
 
   static Conv adjoint(const Conv& c) {
@@ -19,6 +20,7 @@ struct Mirrored {
     other.height = c.out_height, other.width = c.out_width, other.in_channels = c.out_channels;
     other.out_height = c.height, other.out_width = c.width, other.out_channels = c.in_channels;
     other.pad_h = c.kernel_h - 1 - c.pad_h, other.pad_w = c.kernel_w - 1 - c.pad_w;
+    other.planar_input = c.planar_output, other.planar_output = c.planar_input;
     return other;
   }
 
@@ -39,7 +41,7 @@ struct Mirrored {
   }
 
   Filters flipped(Filters w) const {
-    float* out = shared_scratch(1, size);
+    float* out = shared_scratch(Shared::kMirrored, size);
     each_weight(
         [&](Index o, Index at, Index to) { out[to] = w.v[at] * (w.scale ? w.scale[o] : 1); });
     return {out, nullptr, nullptr};
@@ -47,14 +49,7 @@ struct Mirrored {
 
   void forward(const float* x, Filters w, const Epilogue& e, float* y, int threads) const {
     thin.input_grad(x, flipped(w), y, threads);
-    const Index length = c.out_height * c.out_width * c.out_channels;
-    share_vectors(c.batch, length, threads, [&](Index sample) {
-      for (Index o = 0; o < c.out_channels && e.bias; ++o) {
-        const float bias = e.bias[o] * (e.sample_scale ? e.sample_scale[sample] : 1);
-        for (Index k = o; k < length; k += c.out_channels) y[sample * length + k] += bias;
-      }
-      if (e.activates) activate_run(e, y, y, sample * length, length);
-    });
+    finish_in_place(y, few, c.batch, e, threads);
   }
 
   void input_grad(const float* dy, Filters w, const Epilogue& e, float* dx, int threads) const {
@@ -63,18 +58,17 @@ struct Mirrored {
 
   // In one split.
   void weight_grad(const float* x, const float* dy, Partials out, int threads) const {
-    float* partials = shared_scratch(1, thin.splits * size);
+    float* partials = shared_scratch(Shared::kMirrored, thin.splits * size);
     thin.weight_grad(dy, x, {partials, nullptr, nullptr}, threads);
     for (Index split = 1; split < thin.splits; ++split)
       add_to(partials, partials + split * size, size);
     each_weight([&](Index, Index at, Index from) { out.weight[at] = partials[from]; });
 
-    const Index length = c.out_height * c.out_width * c.out_channels;
     for (Index o = 0; o < c.out_channels && out.bias; ++o) {
       double total = 0;
       for (Index sample = 0; sample < c.batch; ++sample) {
         double sum = 0;
-        for (Index k = o; k < length; k += c.out_channels) sum += dy[sample * length + k];
+        for (Index k = 0; k < few.pixels; ++k) sum += dy[few.at(sample, 0, k, o)];
         total += sum * (out.sample_scale ? out.sample_scale[sample] : 1);
       }
       out.bias[o] = total;

@@ -1,132 +1,144 @@
-// Moves filters between their own layout and panels, a block at a time, so that it stays in cache.
+// Moves filters between their own layout and that of the products, a slice of a panel at a time.
 //
-// A packed panel is [part][depth][kPanel], with `spread` between the parts.
+// Packed, that is [tap][source channel][result channel], with a matrix for each tap.
 #pragma once
 
-#include "direct.h"
+#include "tiling.h"
 
 namespace dudley::cpu {
 namespace {
 
-// One filter's values in order, each as its place in a packed panel.
-template <class Scheme>
-struct FilterWalk {
-  const Index taps, channels;
-  Index* const places;  // of each tap, for channel 0
+struct Packing {
+  const Tiling& t;
+  const Index length = t.taps * t.c.in_channels / t.c.groups;  // of a filter
+  const Index size = t.taps * t.matrix;
 
-  FilterWalk(const Scheme& scheme, Index channels, Index part_stride, void* memory)
-      : taps(scheme.cells() * Scheme::kParts),
-        channels(channels),
-        places(static_cast<Index*>(memory)) {
-    for (Index cell = 0; cell < scheme.cells(); ++cell) {
-      for (int part = 0; part < Scheme::kParts; ++part) {
-        places[scheme.tap(cell, part)] = part * part_stride + cell * channels * kPanel;
+  void pack(Filters w, Index group, Index slice, Index panel, float* packed) const {
+    const Span sources = t.slice_of(group, slice), results = t.panel_of(group, panel);
+    if (!t.backward) return pack_forward(w, results, {slice * t.slice, sources.count}, packed);
+    const Span channels{panel * t.panel, results.count};
+    if (t.taps == 1) return copy_backward(w, sources, channels, packed);
+    if (t.taps <= kLanes / 4) return pack_backward<kLanes / 4>(w, sources, channels, packed);
+    if (t.taps <= kLanes / 2) return pack_backward<kLanes / 2>(w, sources, channels, packed);
+    pack_backward<kLanes>(w, sources, channels, packed);
+  }
+
+  // Adds the weights of a slice of a panel.
+  void foresee(const float* weight, Index group, Index slice, Index panel, Lookahead& ahead) const {
+    const Span filters = t.backward ? t.slice_of(group, slice) : t.panel_of(group, panel);
+    const Span channels =
+        t.backward ? part(panel, t.panel, t.outputs) : part(slice, t.slice, t.inputs);
+    ahead.add(weight + filters.first * length + channels.first * t.taps, channels.count * t.taps,
+              filters.count, length);
+  }
+
+  // Calls visit(offset in the weight, filters, values, next) for blocks of at most a vector's
+  // filters and values of each. Each call of next() gives a value's place in the packed panel.
+  template <class Visit>
+  DUDLEY_INLINE void each_block(Span filters, Span channels, Visit visit) const {
+    const Index taps = t.taps, matrix = t.matrix, run = channels.count * taps;
+    const Index rewind = t.panel - taps * matrix;
+    for (Index column = 0; column < t.panel; column += kLanes) {
+      const Span some{filters.first + column, most(0, least(kLanes, filters.count - column))};
+      const Index start = some.first * length + channels.first * taps;
+      Index place = column, left = taps;
+      const auto next = DUDLEY_LAMBDA() {
+        const Index at = place;
+        place += matrix;
+        if (--left == 0) left = taps, place += rewind;
+        return at;
+      };
+      for (Index k = 0; k < run; k += kLanes) {
+        if (some.count == kLanes && k + kLanes <= run) {
+          visit(start + k, Span{some.first, kLanes}, kLanes, next);
+        } else {
+          visit(start + k, some, least(kLanes, run - k), next);
+        }
       }
     }
+  }
+
+  void pack_forward(Filters w, Span filters, Span channels, float* packed) const {
+    const Index step = length;
+    each_block(
+        filters, channels, DUDLEY_LAMBDA(Index at, Span some, Index values, auto next) {
+          const Vec scale =
+              w.scale && some.count ? load(w.scale + some.first, some.count) : Vec{} + 1;
+          Vec block[kLanes];
+          DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k, at = opaque(at + step)) {
+            prefetch(w.v, at + 128);
+            block[k] = k < some.count ? load(w.v + at, values) : Vec{};
+          }
+          transpose(block);
+          DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) {
+            if (k < values) store(packed + next(), block[k] * scale);
+          }
+        });
+  }
+
+  // With one tap, a filter's channels already lie side by side.
+  void copy_backward(Filters w, Span filters, Span channels, float* packed) const {
+    const Index panel = t.panel, step = length;
+    const float* from = w.v + filters.first * step + channels.first;
+    for (Index filter = filters.first; filter < filters.end(); ++filter, from += step) {
+      const float scale = w.scale ? w.scale[filter] : 1;
+      for (Index k = 0; k < panel; k += kLanes, packed += kLanes) {
+        prefetch(from, k + 32 * step);
+        store(packed, k < channels.count ? load(from + k, channels.count - k) * scale : Vec{});
+      }
+    }
+  }
+
+  // The compiler leaves out the shuffles for all but the first kTaps rows of a transpose.
+  template <int kTaps>
+  void pack_backward(Filters w, Span filters, Span channels, float* packed) const {
+    const Index taps = t.taps, matrix = t.matrix, panel = t.panel, step = length;
+    const Index end = t.c.out_channels * length, ahead = (32 / taps + 4) * step;
+    for (Index filter = filters.first; filter < filters.end(); ++filter, packed += panel) {
+      const float scale = w.scale ? w.scale[filter] : 1;
+      for (Index column = 0; column < panel; column += kLanes) {
+        const Index start = opaque(filter * step + (channels.first + column) * taps);
+        const Index count = opaque(channels.count - column);
+        for (Index k = 0; k < kLanes * taps; k += 16) prefetch(w.v, start + k + ahead);
+        const bool whole = count >= kLanes && start + kLanes * (taps + 1) <= end;
+        for (Index tap = 0; tap < taps; tap += kTaps) {
+          Vec block[kLanes];
+          Index at = start + tap;
+          if (whole) {
+            DUDLEY_UNROLL for (Vec& row : block) row = load(w.v + at), at = opaque(at + taps);
+          } else {
+            DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k, at = opaque(at + taps)) {
+              block[k] = k < count ? load(w.v + at, end - at) : Vec{};
+            }
+          }
+          transpose(block);
+          at = tap * matrix + column;
+          DUDLEY_UNROLL for (int k = 0; k < kTaps; ++k, at = opaque(at + matrix)) {
+            if (tap + k < taps) store(packed + at, block[k] * scale);
+          }
+        }
+      }
+    }
+  }
+
+  // The reverse of the forward pass's `pack`.
+  void unpack(const float* packed, Index group, Index slice, Index panel, float* weight) const {
+    const Index step = length;
+    each_block(
+        t.panel_of(group, panel), part(slice, t.slice, t.inputs),
+        DUDLEY_LAMBDA(Index at, Span some, Index values, auto next) {
+          Vec block[kLanes];
+          DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) {
+            block[k] = k < values ? load(packed + next()) : Vec{};
+          }
+          transpose(block);
+          DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k, at = opaque(at + step)) {
+            prefetch(weight, at + 64);
+            if (k < some.count) store(weight + at, block[k], values);
+          }
+        });
   }
 };
-
-// For the forward pass: `filters` are the columns, and the depth is (cell, channel).
-template <class Scheme>
-void pack_by_filter(const FilterWalk<Scheme>& walk, Filters w, Span filters, float* packed) {
-  const Index length = walk.taps * walk.channels;
-  for (Index column = 0; column < kPanel; column += kLanes) {
-    const Index first = filters.first + column, count = most(0, filters.count - column);
-    const Vec scale = w.scale && count ? load(w.scale + first, count) : Vec{} + 1;
-    for (Index k = 0, channel = 0, tap = 0; k < length; k += kLanes) {
-      Vec block[kLanes];
-      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
-        prefetch(w.v, (first + row + kLanes) * length + k);
-        block[row] = row < count ? load(w.v + (first + row) * length + k, length - k) : Vec{};
-      }
-      transpose(block);
-      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
-        if (k + row >= length) break;
-        store(packed + walk.places[tap] + channel * kPanel + column, block[row] * scale);
-        if (++tap == walk.taps) tap = 0, ++channel;
-      }
-    }
-  }
-}
-
-// For the input gradient: `filters` are the depth, and (cell, channel) fills panel after panel.
-template <class Scheme>
-void pack_by_channel(const Scheme& scheme, Filters w, Span filters, Span channels, float* packed) {
-  const Index taps = scheme.cells() * Scheme::kParts, columns = scheme.cells() * channels.count;
-  const Index length = taps * scheme.c.in_channels / scheme.c.groups;
-  const Index part_stride = spread(filters.count * kPanel), panel = Scheme::kParts * part_stride;
-  const Index size = scheme.c.out_channels * length;
-  for (Index row = 0; row < filters.count; ++row) {
-    const Index filter = filters.first + row, start = filter * length + channels.first * taps;
-    const float scale = w.scale ? w.scale[filter] : 1;
-    auto target = [&](Index column, int part) {
-      return packed + column / kPanel * panel + part * part_stride + row * kPanel + column % kPanel;
-    };
-    if (taps == 1 || channels.count % kLanes) {
-      for (int part = 0; part < Scheme::kParts; ++part) {
-        for (Index k = columns / kLanes * kLanes; k < round_up(columns, kPanel); k += kLanes) {
-          store(target(k, part), Vec{});
-        }
-        for (Index cell = 0, column = 0; cell < scheme.cells(); ++cell) {
-          const float* source = w.v + start + scheme.tap(cell, part);
-          for (Index k = 0; k < channels.count; ++k)
-            *target(column++, part) = source[k * taps] * scale;
-        }
-      }
-      continue;
-    }
-    for (Index k = 0; k < channels.count; k += kLanes) {
-      for (Index first_tap = 0; first_tap < taps; first_tap += kLanes) {
-        Vec block[kLanes];
-        DUDLEY_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          const Index at = start + (k + lane) * taps + first_tap;
-          prefetch(w.v, at + 4 * length);
-          block[lane] = load(w.v + at, size - at) * scale;
-        }
-        transpose(block);
-        DUDLEY_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          if (first_tap + lane >= taps) break;
-          const auto [cell, part] = Scheme::cell_and_part(first_tap + lane);
-          store(target(cell * channels.count + k, part), block[lane]);
-        }
-      }
-    }
-    for (int part = 0; part < Scheme::kParts && columns % kPanel; ++part) {
-      store(target(columns, part), Vec{});
-    }
-  }
-}
-
-// For the weight gradient: from `sums`, [product][(cell, channel)][kPanel], into planar filters.
-// `staged` holds a vector for each of the block's taps and channels, rounded up to whole vectors.
-template <class Scheme>
-void unpack(const Scheme& scheme, const float* sums, Index plane, Span filters, Span channels,
-            float* staged, float* d_weight) {
-  const Index taps = scheme.cells() * Scheme::kParts, block_length = taps * channels.count;
-  const Index length = taps * scheme.c.in_channels / scheme.c.groups;
-  for (Index column = 0; column < filters.count; column += kLanes) {
-    for (Index cell = 0, row = 0; cell < scheme.cells(); ++cell) {
-      for (Index channel = 0; channel < channels.count; ++channel, ++row) {
-        Vec parts[Scheme::kParts];
-        Scheme::fold(sums + row * kPanel + column, plane, parts);
-        DUDLEY_UNROLL for (int part = 0; part < Scheme::kParts; ++part) {
-          store(staged + (channel * taps + scheme.tap(cell, part)) * kLanes, parts[part]);
-        }
-      }
-    }
-    float* target = d_weight + (filters.first + column) * length + channels.first * taps;
-    for (Index k = 0; k < block_length; k += kLanes) {
-      Vec block[kLanes];
-      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) block[row] =
-          load(staged + (k + row) * kLanes);
-      transpose(block);
-      DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {
-        if (column + row < filters.count)
-          store(target + row * length + k, block[row], block_length - k);
-      }
-    }
-  }
-}
 
 }  // namespace
 }  // namespace dudley::cpu

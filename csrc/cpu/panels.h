@@ -1,53 +1,101 @@
-// Multiplies rows by filters, which come as panels of kPanel columns: packed, with a matrix for
-// each part, or transformed, with one for each product.
+// The right operand of the products: a slice of a panel of filters, with a matrix for each of each
+// cell's points. The weight gradient's sums have the same form, and go the other way.
 #pragma once
 
 #include "packing.h"
-#include "rows.h"
 
 namespace dudley::cpu {
 namespace {
 
-template <class Scheme>
 struct Panels {
-  static constexpr int kSide = Scheme::kSide, kProducts = kSide * kSide;
+  const Tiling& t;
+  const Packing packing{t};
+  const Index size = t.matrices * t.matrix;
 
-  const Index depth, matrix = spread(depth * kPanel);
-  const Index packed_size = Scheme::kParts * matrix, transformed_size = kProducts * matrix;
-  const Index line_size = kSide > 1 ? kSide * matrix : 0;
-
-  void transform(const float* packed, float* out) const {
-    if (kSide == 1) __builtin_memcpy(out, packed, depth * kPanel * sizeof(float));
-    for (int i = 0; i < kSide; ++i) Scheme::expand(packed, depth, i, out + i * line_size);
+  Grid taps_of(const Cell& cell, const float* packed, Index k) const {
+    const Index line = t.c.kernel_w * t.matrix;
+    return {const_cast<float*>(packed),
+            cell.down.first_tap * line + cell.across.first_tap * t.matrix + k,
+            t.down.tap_step * line,
+            t.across.tap_step * t.matrix,
+            cell.down.taps,
+            cell.across.taps};
   }
 
-  // One panel, transformed a line of points at a time: all its products would not stay in L2.
-  void multiply_packed(Planes<const float> rows, Index count, const float* packed, Index columns,
-                       float* line, Planes<float> sums) const {
-    for (int i = 0; i < kSide; ++i) {
-      const float* expanded = Scheme::expand(packed, depth, i, line);
-      for (int j = 0; j < kSide; ++j) {
-        multiply_plane(rows, count, i * kSide + j, expanded + j * matrix, columns, sums);
+  Points points_of(const Cell& cell, const float* matrices, Index k) const {
+    return {{const_cast<float*>(matrices), cell.matrix(0, 0) * t.matrix + k,
+             cell.across.points.count * t.matrix, t.matrix, cell.down.points, cell.across.points},
+            0};
+  }
+
+  // Calls visit(cell, first float of its matrices, count), for as many as a transform takes.
+  template <class Visit>
+  DUDLEY_INLINE void each_chunk(const Phase& phase, Index slice, Visit visit) const {
+    const Index floats = part(slice, t.slice, t.inputs).count * t.panel;
+    const Index most_floats = t.down.direct || t.across.direct ? floats : Transforms::kMaxWidth;
+    for (Index index = phase.cells.first; index < phase.cells.end(); ++index) {
+      for (Index k = 0; k < floats; k += most_floats) {
+        visit(t.cells[index], k, least(most_floats, floats - k));
       }
     }
   }
 
-  // Several panels, a product at a time, whose rows then stay in the nearest cache.
-  void multiply_transformed(Planes<const float> rows, Index count, const float* panels,
-                            Index columns, Planes<float> sums) const {
-    for (int product = 0; product < kProducts; ++product) {
-      for (Index k = 0; k < columns; k += kPanel) {
-        const float* b = panels + k / kPanel * transformed_size + product * matrix;
-        multiply_plane(rows, count, product, b, columns - k, sums.from(0, k));
-      }
-    }
+  void transform(const float* packed, const Phase& phase, Index slice, float* out) const {
+    each_chunk(phase, slice, [&](const Cell& cell, Index k, Index width) {
+      t.transforms.to_points(&Tile::of_taps, taps_of(cell, packed, k), points_of(cell, out, k), 1,
+                             width);
+    });
   }
 
-  void multiply_plane(Planes<const float> rows, Index count, int product, const float* b,
-                      Index columns, Planes<float> sums) const {
-    multiply({rows.values + product * rows.plane, rows.stride, 1, b, kPanel,
-              sums.values + product * sums.plane, sums.stride, depth, false, matrix},
-             count, columns);
+  Index start(Index group, Index panel, Index slice) const {
+    return ((group * t.panels + panel) * t.slices + slice) * size;
+  }
+
+  void transform_all(Filters w, float* out, int threads) const {
+    const Index sizes[] = {t.direct ? 0 : packing.size};
+    share(t.c.groups * t.panels * t.slices, threads, sizes, [&](Index item, float** buffers) {
+      const Index slice = item % t.slices, panel = item / t.slices % t.panels;
+      float* own = out + item * size;
+      packing.pack(w, item / t.slices / t.panels, slice, panel, t.direct ? own : buffers[0]);
+      if (t.direct) return;
+      for (const Phase& phase : t.phases) {
+        transform(buffers[0], phase, slice, own + phase.matrices.first * t.matrix);
+      }
+    });
+  }
+
+  // From sums at the points to packed taps, and whether all are finite.
+  //
+  // A tap whose inputs and deltas never meet is left with the rounding of sums that cancel. Adam
+  // would scale that up to a step, so whatever is that small becomes zero.
+  bool fold(const float* sums, Index slice, float* packed) const {
+    constexpr float kRounding = 0x1p-16f;  // of the mean term
+    Ints spoilt{};
+    each_chunk(t.phases[0], slice, [&](const Cell& cell, Index first, Index width) {
+      const Points in = points_of(cell, sums, first);
+      const Grid out = taps_of(cell, packed, first);
+      t.transforms.from_points(&Tile::to_taps, in, out, 1, width);
+      const float share = kRounding / (in.lines.count * in.columns.count);
+      for (Index k = 0; k < width; k += kLanes) {
+        Vec noise{};
+        for (Index i = in.lines.first; i < in.lines.end(); ++i) {
+          Vec line{};
+          for (Index j = in.columns.first; j < in.columns.end(); ++j) {
+            const Vec sum = load(sums + (in.corner + i * in.down + j * in.across + k));
+            line += magnitude(sum) * t.across.tile->largest[j];
+          }
+          noise += line * t.down.tile->largest[i];
+        }
+        spoilt |= Ints(magnitude(noise)) >= kInfinityBits, noise *= share;
+        for (Index i = out.lines.first; i < out.lines.end(); ++i) {
+          for (Index j = out.columns.first; j < out.columns.end(); ++j) {
+            float* tap = packed + (out.corner + i * out.down + j * out.across + k);
+            store(tap, magnitude(load(tap)) < noise ? Vec{} : load(tap));
+          }
+        }
+      }
+    });
+    return !any_lane(spoilt);
   }
 };
 

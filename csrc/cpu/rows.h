@@ -1,128 +1,130 @@
-// What the three passes share, for any scheme: transform a block of rows, multiply, transform back.
+// The left operand of the products: a block's sources, in a canvas where windows are read in place.
 //
-// An operand that several items of work need is transformed ahead, once, if the result can stay in
-// the last-level cache. Otherwise each item transforms its own share just before it multiplies.
-//
-// Each result is summed by one thread in an order that only the shape decides, so it repeats bit
-// for bit with any number of threads.
+// A slice of channels is [point][slot][sample][line][column][channel]. The direct way's canvas is a
+// padded copy, or else the channels-last images themselves.
 #pragma once
 
-#include "direct.h"
-#include "workers.h"
+#include "tiling.h"
 
 namespace dudley::cpu {
 namespace {
 
-constexpr Index kAheadFloats = 1 << 20;
+// Part of one sample as channels-last pixels: in the images if it can be, or else in a sheet.
+struct View {
+  Region region;
+  Sheet sheet;
 
-// A matrix for each product, `plane` floats apart, whose rows are `stride` apart.
-template <class Float>
-struct Planes {
-  Float* values;
-  Index stride, plane;
-
-  Float* row(Index index) const { return values + index * stride; }
-  Planes from(Index first_row, Index column) const {
-    return {row(first_row) + column, stride, plane};
+  static bool needs_sheet(const Images& images, Index group_channels) {
+    return images.planar || group_channels % kLanes;
   }
-  operator Planes<const float>() const { return {values, stride, plane}; }
-};
 
-// Images as they are, which will do for a product's left operand.
-Planes<const float> pixel_rows(const float* images, Index channels) {
-  return {images, channels, 0};
-}
+  View(const float* values, const Images& images, const Region& wanted, float* room)
+      : region(wanted.inside(images)) {
+    if (!room) {
+      const Index at =
+          images.at(region.sample, region.lines.first, region.columns.first, region.channels.first);
+      sheet = {const_cast<float*>(values) + (region.pixels() ? at : 0),
+               images.width * images.channels, images.channels};
+      return;
+    }
+    const Index across = round_up(region.channels.count, kLanes);
+    sheet = {room, region.columns.count * across, across};
+    if (region.pixels()) read_inside(values, images, region, sheet);
+  }
 
-// The size of such planes, whose rows have room to be read and written in whole vectors.
-struct PlaneSize {
-  Index stride, plane;
-
-  PlaneSize(Index rows, Index columns)
-      : stride(spread(columns + kLanes)), plane(spread(rows * stride)) {}
-  template <class Float>
-  Planes<Float> at(Float* values) const {
-    return {values, stride, plane};
+  DUDLEY_INLINE Grid grid(const Lattice& lines, const Lattice& columns) const {
+    const Index corner = (lines.first - region.lines.first) * sheet.down +
+                         (columns.first - region.columns.first) * sheet.across;
+    return {sheet.values, corner,      lines.spacing * sheet.down, columns.spacing * sheet.across,
+            lines.kept,   columns.kept};
   }
 };
 
-// A result's gradient: images, or all their rows, transformed ahead.
-struct Deltas {
-  const float* values;
-  bool transformed;
-};
-
-template <class Scheme>
 struct Rows {
-  static constexpr int kProducts = Scheme::kSide * Scheme::kSide;
-  static constexpr bool kTransforms = kProducts > 1;
+  const Tiling& t;
+  // A pixel of 2 KiB would put all of a product's rows on two of the cache's sets.
+  const bool in_place = t.direct && !View::needs_sheet(t.source, t.inputs) &&
+                        !t.down.reads_padding() && !t.across.reads_padding() &&
+                        t.source.channels % 512 != 0;
+  const Index high = in_place ? t.source.height : t.down.positions(t.lines);
+  const Index wide = in_place ? t.source.width : t.across.positions(t.columns);
+  const Index across = in_place ? t.source.channels : round_up(t.slice, kLanes);
+  const Index down = wide * across, sample = high * down, plane = spread(t.samples * sample);
+  const Index point = t.slots * plane;
+  const Index slice_size = in_place ? 0 : t.points * point;
 
-  const Scheme scheme;
-  const Conv& c = scheme.c;
-  const Index inputs = c.in_channels / c.groups, outputs = c.out_channels / c.groups;
-  const Index cells = scheme.cells(), per_sample = scheme.rows_h() * scheme.rows_w();
-  const Index all = c.batch * per_sample;
-
-  // Enough rows to repay fetching the filters for them, and where they are short, what L2 holds.
-  static Index block(Index rows, Index width) {
-    const Index wanted = kTransforms ? 64 : least(256, most(128, (1 << 16) / width));
-    return ceil_div(rows, ceil_div(rows, wanted));
+  Index sheet_size() const {
+    if (t.direct || !View::needs_sheet(t.source, t.inputs)) return 0;
+    const auto extent = [](const TiledAxis& axis, Index count) {
+      return least(axis.sources, axis.sources_of({0, count}).count);
+    };
+    return extent(t.down, t.lines) * extent(t.across, t.columns) * across;
   }
 
-  // The gradients take this many input channels at a time.
-  Index slice_width() const { return least(inputs, round_up(ceil_div(128, cells), 16)); }
+  Index list_size() const { return 2 * (t.rows() + kRowStep); }
 
-  // Calls visit(index in the block, site).
-  template <class Visit>
-  DUDLEY_INLINE void each(Index first, Index count, Visit visit) const {
-    const Index height = scheme.rows_h(), width = scheme.rows_w();
-    Site s{first / per_sample, first / width % height, first % width};
-    for (Index row = 0; row < count; ++row) {
-      visit(row, s);
-      if (++s.x < width) continue;
-      s.x = 0;
-      if (++s.y == height) s.y = 0, ++s.sample;
+  // Where each of a block's tiles lies in the canvas. Spare ones fill the last step of rows.
+  const Index* list(const Block& b, float* memory) const {
+    Index *places = reinterpret_cast<Index*>(memory), *place = places;
+    const Index next_line = t.down.advance * down, next = t.across.advance * across;
+    for (Index n = 0; n < b.samples.count; ++n) {
+      for (Index i = 0; i < b.lines.count; ++i) {
+        for (Index j = 0; j < b.columns.count; ++j)
+          *place++ = n * sample + i * next_line + j * next;
+      }
+    }
+    for (Index k = 0; k < kRowStep; ++k) *place++ = 0;
+    return places;
+  }
+
+  // From a tile to a cell's sources at a point.
+  Index offset(const Cell& cell, Index i, Index j) const {
+    return (i * t.across.tile->points + j) * point +
+           (cell.down.slot * t.across.slots + cell.across.slot) * plane + cell.down.shift * down +
+           cell.across.shift * across;
+  }
+
+  // A slice that `fill` has filled.
+  const float* slice(const float* source, const Block& b, Span channels,
+                     const float* canvas) const {
+    if (!in_place) return canvas;
+    return source + t.source.at(b.samples.first, t.down.sources_of(b.lines).first,
+                                t.across.sources_of(b.columns).first, channels.first);
+  }
+
+  void fill(const float* source, const Block& b, Span channels, float* canvas, float* room) const {
+    if (in_place) return;
+    Region region = t.sources_of(b, channels);
+    if (!View::needs_sheet(t.source, t.inputs)) room = nullptr;
+    for (; region.sample < b.samples.end(); ++region.sample, canvas += sample) {
+      if (t.direct) {
+        read_padded(source, t.source, region, {canvas, down, across});
+      } else {
+        transform(View(source, t.source, region, room), b, canvas);
+      }
     }
   }
 
-  void gather(const float* x, Index first, Index count, Span channels, Planes<float> out) const {
-    const Scheme own = scheme;  // a copy, which the stores cannot alias
-    each(first, count,
-         [&](Index row, Site s) { own.gather(x, s, channels, out.row(row), out.plane); });
-  }
-
-  void absorb(const float* dy, Index first, Index count, Span filters, Planes<float> out) const {
-    const Scheme own = scheme;
-    each(first, count,
-         [&](Index row, Site s) { own.absorb(dy, s, filters, out.row(row), out.plane); });
-  }
-
-  // Calls work(first, count) for all the rows, a few at a time, on all the threads.
-  template <class Work>
-  void share_out(int threads, Work work) const {
-    constexpr Index kStep = 8;
-    share(ceil_div(all, kStep), threads,
-          [&](Index item) { work(item * kStep, least(kStep, all - item * kStep)); });
-  }
-
-  PlaneSize all_deltas() const { return {all, c.out_channels}; }
-
-  // Transformed ahead where several slices of channels read them.
-  Deltas shared_deltas(const float* dy, int threads) const {
-    const Index floats = kProducts * all_deltas().plane;
-    if (!kTransforms || inputs <= slice_width() || floats > kAheadFloats) return {dy, false};
-    float* out = shared_scratch(1, floats);
-    share_out(threads, [&](Index first, Index count) {
-      absorb(dy, first, count, {0, c.out_channels}, all_deltas().at(out).from(first, 0));
-    });
-    return {out, true};
-  }
-
-  // Some transformed deltas: in `dy` itself if it has them, or else made in `room`.
-  Planes<const float> deltas(Deltas dy, Index first, Index count, Span filters,
-                             Planes<float> room) const {
-    if (dy.transformed) return all_deltas().at(dy.values).from(first, filters.first);
-    absorb(dy.values, first, count, filters, room);
-    return room;
+  void transform(const View& view, const Block& b, float* canvas) const {
+    const Index width = round_up(view.region.channels.count, kLanes);
+    const Index longest = t.down.direct ? wide : t.transforms.longest_run(width);
+    for (Index line = 0; line < t.down.positions(b.lines.count); ++line) {
+      for (Index i = 0; i < t.down.slots; ++i) {
+        const Lattice lines = t.down.sources_at(b.lines.first, line, 1, i);
+        t.across.each_run(
+            t.across.positions(b.columns.count), longest, DUDLEY_LAMBDA(Index column, Index count) {
+              for (Index j = 0, slot = i * t.across.slots; j < t.across.slots; ++j, ++slot) {
+                const Lattice columns = t.across.sources_at(b.columns.first, column, count, j);
+                const PointSet& set = t.slot_points[slot];
+                const Points out{{canvas, slot * plane + line * down + column * across,
+                                  t.across.tile->points * point, point, set.lines, set.columns},
+                                 t.across.gap * across};
+                t.transforms.to_points(&Tile::of_sources, view.grid(lines, columns), out, count,
+                                       width);
+              }
+            });
+      }
+    }
   }
 };
 

@@ -4,9 +4,21 @@
 // library's functions. Otherwise the linker could hand an AVX-512 copy to code for older CPUs.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <utility>
 
 #include "kernels.h"
+
+// The instructions that notation lacks. The sanitizers would not see their reads and writes.
+#if defined(__SANITIZE_ADDRESS__)
+#elif DUDLEY_LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
+#define DUDLEY_AVX512
+#elif DUDLEY_LANES == 8 && defined(__AVX2__)
+#define DUDLEY_AVX2
+#endif
 
 #define DUDLEY_INLINE inline __attribute__((always_inline))
 #define DUDLEY_UNROLL _Pragma("GCC unroll 16")
@@ -29,12 +41,28 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 // Some consecutive channels, filters or pixels.
 struct Span {
   Index first, count;
+
+  Index end() const { return first + count; }
+  bool holds(Index index) const { return index >= first && index < end(); }
 };
 
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 constexpr Index most(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// The part `index` of `total` things, cut into parts of `size`.
+constexpr Span part(Index index, Index size, Index total) {
+  return {index * size, least(size, total - index * size)};
+}
+
+// Those of `count` places, from `first` and `spacing` apart, that lie in [0, size).
+DUDLEY_INLINE Span within(Index size, Index first, Index count, Index spacing = 1) {
+  const Index low = first < 0 ? ceil_div(-first, spacing) : 0;
+  const bool fits = first + (count - 1) * spacing < size;
+  const Index high = fits ? count : ceil_div(size - first, spacing);
+  return low < high ? Span{low, high - low} : Span{0, 0};
+}
 
 // At least `floats`, and an odd number of cache lines, so that rows fall on different cache sets.
 constexpr Index spread(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
@@ -49,6 +77,29 @@ DUDLEY_INLINE void store(float* target, Vec value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
+#if defined(DUDLEY_AVX512)
+DUDLEY_INLINE __mmask16 first_lanes(Index count) { return (1u << count) - 1; }
+
+DUDLEY_INLINE Vec load_few(const float* source, Index count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), source);
+}
+
+DUDLEY_INLINE void store_few(float* target, Vec value, Index count) {
+  _mm512_mask_storeu_ps(target, first_lanes(count), value);
+}
+#elif defined(DUDLEY_AVX2)
+DUDLEY_INLINE __m256i first_lanes(Index count) {
+  return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < std::int32_t(count));
+}
+
+DUDLEY_INLINE Vec load_few(const float* source, Index count) {
+  return _mm256_maskload_ps(source, first_lanes(count));
+}
+
+DUDLEY_INLINE void store_few(float* target, Vec value, Index count) {
+  _mm256_maskstore_ps(target, first_lanes(count), value);
+}
+#else
 __attribute__((noinline)) Vec load_few(const float* source, Index count) {
   float lanes[kLanes] = {};
   for (Index lane = 0; lane < count; ++lane) lanes[lane] = source[lane];
@@ -58,6 +109,7 @@ __attribute__((noinline)) Vec load_few(const float* source, Index count) {
 __attribute__((noinline)) void store_few(float* target, Vec value, Index count) {
   for (Index lane = 0; lane < count; ++lane) target[lane] = value[lane];
 }
+#endif
 
 // The first `count` lanes; any others are zero.
 DUDLEY_INLINE Vec load(const float* source, Index count) {
@@ -93,31 +145,15 @@ DUDLEY_INLINE void each_vector(Index floats, Work work) {
   if (k < floats) work(k, floats - k);
 }
 
-DUDLEY_INLINE void add_to(float* target, const float* source, Index count) {
-  using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
-  Index k = 0;
-  for (; k + kLanes <= count; k += kLanes) store(target + k, load(target + k) + load(source + k));
-  if (k == count) return;
-  for (; k + 4 <= count; k += 4) {
-    *reinterpret_cast<Quad*>(target + k) += *reinterpret_cast<const Quad*>(source + k);
-  }
-  DUDLEY_UNROLL for (int rest = 0; rest < 3; ++rest) {
-    if (k + rest < count) target[k + rest] += source[k + rest];
-  }
+DUDLEY_INLINE void clear(float* target, Index floats) {
+  __builtin_memset(target, 0, floats * sizeof(float));
 }
 
-// Adds `factor` times the sum of some rows to `target`. The rows are read in whole vectors.
-void add_rows(const float* rows, Index stride, Index count, float factor, float* target,
-              Index width) {
-  for (Index k = 0; k < width; k += kLanes) {
-    Vec even{}, odd{};
-    Index row = 0;
-    for (; row + 1 < count; row += 2) {
-      even += load(rows + row * stride + k), odd += load(rows + (row + 1) * stride + k);
-    }
-    if (row < count) even += load(rows + row * stride + k);
-    store(target + k, load(target + k, width - k) + factor * (even + odd), width - k);
-  }
+DUDLEY_INLINE void add_to(float* target, const float* source, Index floats) {
+  each_vector(
+      floats, DUDLEY_LAMBDA(Index k, Index count) {
+        store(target + k, load(target + k, count) + load(source + k, count), count);
+      });
 }
 
 DUDLEY_INLINE float sum_lanes(Vec value) {
@@ -137,7 +173,15 @@ DUDLEY_INLINE bool any_lane(Ints bits, std::integer_sequence<int, kLane...> lane
   return bits[0];
 }
 
-DUDLEY_INLINE bool any_lane(Ints bits) { return any_lane<kLanes / 2>(bits, Lanes{}); }
+DUDLEY_INLINE bool any_lane(Ints bits) {
+#if defined(DUDLEY_AVX512)
+  return _mm512_test_epi32_mask(__m512i(bits), __m512i(bits));
+#elif defined(DUDLEY_AVX2)
+  return !_mm256_testz_si256(__m256i(bits), __m256i(bits));
+#else
+  return any_lane<kLanes / 2>(bits, Lanes{});
+#endif
+}
 
 // Between two rows, swaps the off-diagonal blocks of kBlock lanes.
 template <int kBlock, int... kLane>

@@ -20,7 +20,10 @@ struct Thin {
   const Index items = c.batch * canvas.pieces, sample_pixels = c.out_height * c.out_width;
   const Index splits = least(kMaxSplits, items);
 
+  const Images wide{1, sample_pixels, filters, output_of(c).planar};  // y or dy, as one line
+
   static constexpr Index kMaxTaps = 256;
+  static constexpr Index kBlock = 192;  // pixels, whose results or deltas stay in the nearest cache
 
   static bool suits(const Conv& c) {
     return c.groups == 1 && c.in_channels < 8 && c.out_channels >= 8 &&
@@ -43,7 +46,7 @@ struct Thin {
     return places;
   }
 
-  // Lists where a piece's output pixels lie in its canvas, and returns their range in the batch.
+  // Lists where a piece's output pixels lie in its canvas, and returns their range in the sample.
   Span list_pixels(Canvas::Piece p, Index* positions) const {
     const Index first = canvas.pixel(p.first), count = canvas.pixel(p.end) - first;
     const Index width = c.out_width, gap = canvas.pitch - width;
@@ -53,14 +56,14 @@ struct Thin {
       if (++column == width) column = 0, position += gap;
     }
     for (Index k = 0; k < kTileRows; ++k) positions[count + k] = 0;
-    return {p.sample * sample_pixels + first, count};
+    return {first, count};
   }
 
   Index list_size() const { return 2 * (canvas.piece_length + kTileRows); }
 
   // As [tap][padded filter].
   const float* scaled_filters(Filters w) const {
-    float* scaled = shared_scratch(0, taps * padded_filters);
+    float* scaled = shared_scratch(Shared::kFilters, taps * padded_filters);
     __builtin_memset(scaled, 0, taps * padded_filters * sizeof(float));
     for (Index o = 0; o < filters; ++o) {
       const float scale = w.scale ? w.scale[o] : 1;
@@ -70,47 +73,67 @@ struct Thin {
     return scaled;
   }
 
-  void forward(const float* x, Filters w, const Epilogue& epilogue, float* y, int threads) const {
+  void forward(const float* x, Filters w, const Epilogue& e, float* y, int threads) const {
     const Places tap_places = places();
     const float* weights = scaled_filters(w);
-    const Index sizes[] = {canvas.size, list_size()};
+    const Index sizes[] = {canvas.size, list_size(), wide.planar ? kBlock * kPanel : 0};
     share(items, threads, sizes, [&](Index item, float** buffers) {
       const auto piece = canvas.piece(item);
       Index* positions = reinterpret_cast<Index*>(buffers[1]);
       const Span pixels = list_pixels(piece, positions);
       canvas.read(x, piece, buffers[0]);
-      const Epilogue e = epilogue;  // copies, which the stores cannot alias
-      const Index width = filters, padded = padded_filters, depth = taps;
-      const float* image = buffers[0];
-      const auto tile = DUDLEY_LAMBDA(auto gate, Index first, Index o, Index columns) {
-        Vec sums[kTileRows][2];
-        DUDLEY_UNROLL for (int v = 0; v < 2; ++v) {
-          const Index k = v * kLanes;
-          const Vec bias = k < columns ? bias_of(e, piece.sample, o + k, columns - k) : Vec{};
-          DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) sums[row][v] = bias;
+      const ScatteredProduct all{buffers[0], positions,      tap_places.of,
+                                 weights,    padded_filters, taps};
+      if (!wide.planar) {
+        return multiply(all, pixels.count, {0, filters}, e, piece.sample, y,
+                        wide.at(piece.sample, 0, pixels.first, 0), filters);
+      }
+      const Epilogue bias{e.bias, e.sample_scale, false, 0, nullptr, nullptr, nullptr, nullptr};
+      Epilogue gate = e;
+      gate.bias = nullptr;
+      for (Index o = 0; o < filters; o += kPanel) {
+        for (Index first = 0; first < pixels.count; first += kBlock) {
+          const Region r{piece.sample,
+                         {0, 1},
+                         {pixels.first + first, least(kBlock, pixels.count - first)},
+                         {o, least(kPanel, filters - o)}};
+          ScatteredProduct some = all;
+          some.rows += first;
+          multiply(some, r.columns.count, r.channels, bias, piece.sample, buffers[2], -o, kPanel);
+          write_planar({buffers[2], 0, kPanel}, gate, y, wide, r);
         }
-        add_products({image, positions + first, tap_places.of, weights + o, padded, depth}, sums);
-        Index at = (pixels.first + first) * width + o;
-        DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row, at = opaque(at + width)) {
-          if (first + row >= pixels.count) break;
-          prepare_store(gate, e, y, at + 4 * kTileRows * width);
-          DUDLEY_UNROLL for (int k = 0; k < kPanel; k += kLanes) {
-            if (columns - k >= kLanes) {
-              activate(gate, e, sums[row][k / kLanes], y, at + k, kLanes);
-            } else if (columns > k) {
-              activate(LaneByLane{}, e, sums[row][k / kLanes], y, at + k, columns - k);
-            }
-          }
-        }
-      };
-      with_gate(
-          e, DUDLEY_LAMBDA(auto gate) {
-            for (Index first = 0, o; first < pixels.count; first += kTileRows) {
-              for (o = 0; o + kPanel <= width; o += kPanel) tile(gate, first, o, kPanel);
-              if (o < width) tile(gate, first, o, width - o);
-            }
-          });
+      }
     });
+  }
+
+  // Filter o of row k goes to out[start + k * width + o].
+  static void multiply(const ScatteredProduct p, Index rows, Span channels, const Epilogue e,
+                       Index sample, float* out, Index start, Index width) {
+    const auto tile = DUDLEY_LAMBDA(auto gate, Index first, Index o, Index columns) {
+      Vec sums[kTileRows][2];
+      DUDLEY_UNROLL for (int v = 0; v < 2; ++v) {
+        const Index k = v * kLanes;
+        const Vec bias = k < columns ? bias_of(e, sample, o + k, columns - k) : Vec{};
+        DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) sums[row][v] = bias;
+      }
+      add_products({p.a, p.rows + first, p.steps, p.b + o, p.b_step, p.depth}, sums);
+      Index at = start + first * width + o;
+      DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row, at = opaque(at + width)) {
+        if (first + row >= rows) break;
+        prepare_store(gate, e, out, at + 4 * kTileRows * width);
+        DUDLEY_UNROLL for (int k = 0; k < kPanel; k += kLanes) {
+          if (columns > k) activate(gate, e, sums[row][k / kLanes], out, at + k, columns - k);
+        }
+      }
+    };
+    with_gate(
+        e, DUDLEY_LAMBDA(auto gate) {
+          for (Index first = 0, o; first < rows; first += kTileRows) {
+            for (o = channels.first; o + kPanel <= channels.end(); o += kPanel)
+              tile(gate, first, o, kPanel);
+            if (o < channels.end()) tile(gate, first, o, channels.end() - o);
+          }
+        });
   }
 
   // Some positions' deltas as [filter][kPanel], with zeros where no output pixel lies. `real` gets
@@ -118,6 +141,7 @@ struct Thin {
   void transpose_deltas(const float* dy, Index sample, Index position, float* panel,
                         std::int32_t* real) const {
     Index line = position / canvas.pitch, column = position % canvas.pitch;
+    if (wide.planar) return copy_deltas(dy, sample, line, column, panel, real);
     for (Index half = 0; half < kPanel; half += kLanes) {
       Index sources[kLanes];
       DUDLEY_UNROLL for (Index& source : sources) {
@@ -135,6 +159,24 @@ struct Thin {
         transpose(block);
         DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) {
           store(panel + (o + k) * kPanel + half, block[k]);
+        }
+      }
+    }
+  }
+
+  // The same from planar deltas, whose lines need only be copied. Others keep what they held.
+  void copy_deltas(const float* dy, Index sample, Index line, Index column, float* panel,
+                   std::int32_t* real) const {
+    __builtin_memset(real, 0, kPanel * sizeof *real);
+    for (Index k = 0; k < kPanel && line < c.out_height;
+         k += canvas.pitch - column, column = 0, ++line) {
+      const Index count = least(kPanel - k, c.out_width - column), step = sample_pixels;
+      for (Index lane = k; lane < k + count; ++lane) real[lane] = -1;
+      for (Index at = 0; at < count; at += kLanes) {
+        const float* from = dy + wide.at(sample, 0, line * c.out_width + column + at, 0);
+        for (Index o = 0, end = filters; o < end; ++o) {
+          prefetch(from, o * step + 2 * kPanel);
+          store(panel + o * kPanel + k + at, load(from + o * step, count - at), count - at);
         }
       }
     }
@@ -163,7 +205,7 @@ struct Thin {
     share(items, threads, sizes, [&](Index item, float** buffers) {
       const auto piece = canvas.piece(item);
       float *sheet = buffers[0], *panel = buffers[1];
-      __builtin_memset(sheet, 0, canvas.size * sizeof(float));
+      clear(sheet, canvas.size), clear(panel, padded_filters * kPanel);
       // The pixels just before a piece reach into it.
       const Index start = most(0, piece.first - canvas.reach);
       const Index end = least(piece.end, c.out_height * canvas.pitch);
@@ -188,11 +230,9 @@ struct Thin {
   }
 
   void weight_grad(const float* x, const float* dy, Partials out, int threads) const {
-    constexpr Index kBlock = 128;  // pixels, whose deltas stay in the nearest cache
     const Places tap_places = places();
-    const Index dy_size = c.batch * sample_pixels * filters;
     const Index total_size = round_up(taps, kTileRows) * padded_filters;
-    const Index sizes[] = {canvas.size, list_size(), total_size, kBlock * filters + kPanel};
+    const Index sizes[] = {canvas.size, list_size(), total_size, kBlock * kPanel};
     share(splits, threads, sizes, [&](Index split, float** buffers) {
       Index* positions = reinterpret_cast<Index*>(buffers[1]);
       float *totals = buffers[2], *d_bias = out.bias ? out.bias + split * filters : nullptr;
@@ -202,29 +242,33 @@ struct Thin {
         const auto piece = canvas.piece(item);
         const Span pixels = list_pixels(piece, positions);
         canvas.read(x, piece, buffers[0]);
+        const float scale = out.sample_scale ? out.sample_scale[piece.sample] : 1;
         for (Index first = 0; first < pixels.count; first += kBlock) {
           const Index count = least(kBlock, pixels.count - first);
-          const float* deltas = dy + (pixels.first + first) * filters;
-          if ((pixels.first + first + count) * filters + padded_filters - filters > dy_size) {
-            // A ragged panel is read on into the next pixel, which the last one lacks.
-            __builtin_memset(buffers[3], 0, sizes[3] * sizeof(float));
-            __builtin_memcpy(buffers[3], deltas, count * filters * sizeof(float));
-            deltas = buffers[3];
-          }
           for (Index o = 0; o < filters; o += kPanel) {
+            const Region r{piece.sample,
+                           {0, 1},
+                           {pixels.first + first, count},
+                           {o, least(kPanel, filters - o)}};
+            const bool in_place = !wide.planar && r.channels.count == kPanel;
+            const Sheet deltas =
+                in_place ? Sheet{const_cast<float*>(dy) + wide.at(r.sample, 0, r.columns.first, o),
+                                 0, filters}
+                         : Sheet{buffers[3], 0, kPanel};
+            if (r.channels.count <= kLanes) clear(buffers[3], count * kPanel);
+            if (!in_place) read_inside(dy, wide, r, deltas);
             for (Index tap = 0; tap < taps; tap += kTileRows) {
               Vec sums[kTileRows][2] = {};
-              add_products({buffers[0], tap_places.of + tap, positions + first, deltas + o, filters,
-                            count, kBlock * filters},
+              add_products({buffers[0], tap_places.of + tap, positions + first, deltas.values,
+                            deltas.across, count, in_place * kBlock * filters},
                            sums);
               DUDLEY_UNROLL for (int k = 0; k < 2 * kTileRows; ++k) {
                 float* target = totals + (tap + k / 2) * padded_filters + o + k % 2 * kLanes;
                 store(target, load(target) + sums[k / 2][k % 2]);
               }
             }
+            if (d_bias) add_pixels(deltas, 1, count, r.channels.count, scale, d_bias + o);
           }
-          const float scale = out.sample_scale ? out.sample_scale[piece.sample] : 1;
-          if (d_bias) add_rows(deltas, filters, count, scale, d_bias, filters);
         }
       }
       float* d_weight = out.weight + split * filters * taps;

@@ -1,101 +1,183 @@
-// Winograd's minimal filtering on the points 0, 1, -1, 2 and infinity: 25 products for each tile.
-//
-//   y = A' [(G w G') * (B' x B)] A
+// Takes pixels or taps to Winograd's points and back, one axis after the other.
 #pragma once
 
-#include "simd.h"
+#include "matrices.h"
 
 namespace dudley::cpu {
 namespace {
 
-constexpr int kPoints = 5;
+// One side of a transform along one axis, for a run of tiles and several lines beside each other.
+struct Strips {
+  float* values;
+  Index corner;  // of the first tile's first element, which need not exist
+  Index along, beside, next;
+  Span kept;    // the elements that exist: others are read as zeros, and not written
+  Index slide;  // by how many of them each tile moves on
 
-constexpr float power(int point, int exponent, int degree) {
-  constexpr float kFinite[] = {0, 1, -1, 2};
-  if (point == kPoints - 1) return exponent == degree;
-  return exponent ? kFinite[point] * power(point, exponent - 1, degree) : 1;
-}
-
-// Each matrix has a row for each point.
-struct InputMatrix {  // B'
-  static constexpr int kRows = kPoints, kColumns = kPoints;
-  static constexpr float at(int point, int k) {
-    constexpr float kValues[kRows][kColumns] = {{2, -1, -2, 1, 0},
-                                                {0, -2, -1, 1, 0},
-                                                {0, 2, -3, 1, 0},
-                                                {0, -1, 0, 1, 0},
-                                                {0, 2, -1, -2, 1}};
-    return kValues[point][k];
+  DUDLEY_INLINE unsigned bits(Index tile, int size) const {
+    const auto below = [&](Index end) {
+      return (1u << most(0, least(size, end - tile * slide))) - 1;
+    };
+    return below(kept.end()) & ~below(kept.first);
   }
 };
 
-template <int kOutputs>
-struct OutputMatrix {  // A
-  static constexpr int kRows = kPoints, kColumns = kOutputs;
-  static constexpr float at(int point, int k) { return power(point, k, kOutputs - 1); }
+struct Extent {
+  Index tiles, lines, width;  // the width is whole vectors
 };
 
-template <int kTaps>
-struct FilterMatrix {  // G
-  static constexpr int kRows = kPoints, kColumns = kTaps;
-  // Of each row, in size.
-  static constexpr float kLargest[] = {1 / 2.f, 1 / 2.f, 1 / 6.f, (1 << kTaps) / 12.f, 1};
-  static constexpr float at(int point, int k) {
-    constexpr float kNorms[] = {2, -2, -6, 6, 1};
-    return power(point, k, kTaps - 1) / kNorms[point];
+template <class Map, bool kWhole>
+DUDLEY_INLINE void transform_tile(const Strips& in, const Strips& out, Index tile, Extent extent) {
+  const unsigned has = in.bits(tile, Map::kIn), wants = out.bits(tile, Map::kOut);
+  constexpr bool kPrefetches =
+      Map::kOut >= Map::kIn;  // there are more points than streams the hardware follows
+  Index from = in.corner + tile * in.next, to = out.corner + tile * out.next;
+  for (Index line = 0; line < extent.lines; ++line, from += in.beside, to += out.beside) {
+    for (Index k = 0; k < extent.width; k += kLanes) {
+      Vec given[Map::kIn], made[Map::kOut];
+      Index at = from + k;
+      DUDLEY_UNROLL for (int j = 0; j < Map::kIn; ++j, at = opaque(at + in.along)) {
+        given[j] = kWhole || __builtin_expect(has >> j & 1, 1) ? load(in.values + at) : Vec{};
+      }
+      Map::of(given, made);
+      at = to + k;
+      DUDLEY_UNROLL for (int j = 0; j < Map::kOut; ++j, at = opaque(at + out.along)) {
+        if (!kWhole && __builtin_expect(!(wants >> j & 1), 0)) continue;
+        store(out.values + at, made[j]);
+        if (kPrefetches) prefetch<kForStore>(out.values, at + 64);
+      }
+    }
   }
+}
+
+template <class Map>
+void transform_strips(const Strips& from, const Strips& to, const Extent& size) {
+  const Strips in = from, out = to;  // copies, which the stores cannot alias
+  const Extent extent = size;
+  const auto whole = [](const Strips& side, Index tile, int count) {
+    return side.kept.first <= tile * side.slide && tile * side.slide + count <= side.kept.end();
+  };
+  for (Index tile = 0; tile < extent.tiles; ++tile) {
+    if (whole(in, tile, Map::kIn) && whole(out, tile, Map::kOut)) {
+      transform_tile<Map, true>(in, out, tile, extent);
+    } else {
+      transform_tile<Map, false>(in, out, tile, extent);
+    }
+  }
+}
+
+using Transform = void (*)(const Strips&, const Strips&, const Extent&);
+
+// F(results, taps) along one axis. F(1, 1) is the direct way.
+struct Tile {
+  int results, taps, points;
+  Transform of_sources, of_deltas, of_taps;  // to the points
+  Transform to_results, to_taps;
+  float largest[kMaxPoints];  // factor from each point to a tap
+
+  bool is_direct() const { return points == 1; }
 };
 
-template <class Matrix>
-struct Transposed {
-  static constexpr int kRows = Matrix::kColumns, kColumns = Matrix::kRows;
-  static constexpr float at(int row, int k) { return Matrix::at(k, row); }
+template <int kResults, int kTaps>
+constexpr Tile tile() {
+  constexpr int kPoints = kResults + kTaps - 1;
+  using Output = OutputMatrix<kPoints, kResults>;
+  using Filter = FilterMatrix<kPoints, kTaps>;
+  Tile made{kResults,
+            kTaps,
+            kPoints,
+            transform_strips<ToPoints<InputMatrix<kPoints>>>,
+            transform_strips<ToPoints<Output>>,
+            transform_strips<ToPoints<Filter>>,
+            transform_strips<FromPoints<Output>>,
+            transform_strips<FromPoints<Filter>>,
+            {}};
+  for (int k = 0; k < kPoints * kTaps; ++k) {
+    const float entry = Filter::at(k / kTaps, k % kTaps), size = entry < 0 ? -entry : entry;
+    if (size > made.largest[k / kTaps]) made.largest[k / kTaps] = size;
+  }
+  return made;
+}
+
+constexpr Tile kTiles[] = {tile<1, 1>(), tile<2, 2>(), tile<2, 3>(), tile<4, 2>(), tile<3, 3>(),
+                           tile<4, 3>(), tile<3, 4>(), tile<4, 4>(), tile<6, 3>(), tile<4, 5>()};
+
+// A rectangle of pixels, taps or points, of which only some lines and columns exist.
+struct Grid {
+  float* values;
+  Index corner, down, across;
+  Span lines, columns;
 };
 
-// A sum starts from a factor of 1 where it can, which saves a multiplication.
-template <class Matrix>
-constexpr int first_term(int row) {
-  int first = 0;
-  for (int k = 0; k < Matrix::kColumns; ++k) {
-    if (Matrix::at(row, k) == 1 || Matrix::at(row, first) == 0) first = k;
-  }
-  return first;
-}
+// The points of a run of tiles, `next` apart.
+struct Points : Grid {
+  Index next;
+};
 
-// Row kRow of the matrix times `in`, without the terms that are zero.
-template <class Matrix, int kRow, int kTerms = Matrix::kColumns>
-DUDLEY_INLINE Vec combine(const Vec (&in)[Matrix::kColumns]) {
-  constexpr int kFirst = first_term<Matrix>(kRow), kTerm = kTerms ? kTerms - 1 : kFirst;
-  constexpr float kFactor = Matrix::at(kRow, kTerm);
-  if constexpr (kTerms == 0) {
-    return kFactor * in[kFirst];
-  } else if constexpr (kFactor == 0 || kTerm == kFirst) {
-    return combine<Matrix, kRow, kTerms - 1>(in);
-  } else {
-    return combine<Matrix, kRow, kTerms - 1>(in) + kFactor * in[kTerm];
-  }
-}
+// Both axes' transforms of a run of tiles that lie side by side.
+struct Transforms {
+  // For the half-transformed columns, which so stay in the nearest cache.
+  static constexpr Index kLineFloats = 1024, kMaxWidth = kLineFloats / kMaxPoints;
 
-template <class Matrix, int kRow = 0>
-DUDLEY_INLINE void apply(const Vec (&in)[Matrix::kColumns], Vec (&out)[Matrix::kRows]) {
-  out[kRow] = combine<Matrix, kRow>(in);
-  if constexpr (kRow + 1 < Matrix::kRows) apply<Matrix, kRow + 1>(in, out);
-}
+  const Tile &down, &across;
 
-// M X M', where X[i][j] = read(i, j), handed to write(i, j, value). Both go line by line.
-template <class Matrix, class Read, class Write>
-DUDLEY_INLINE void transform(Read read, Write write) {
-  Vec half[Matrix::kColumns][Matrix::kRows], in[Matrix::kColumns], out[Matrix::kRows];
-  DUDLEY_UNROLL for (int j = 0; j < Matrix::kColumns; ++j) {
-    DUDLEY_UNROLL for (int i = 0; i < Matrix::kColumns; ++i) in[i] = read(i, j);
-    apply<Matrix>(in, half[j]);
+  Index longest_run(Index width) const {
+    return most(1, (kLineFloats / width - across.taps + 1) / across.results);
   }
-  DUDLEY_UNROLL for (int i = 0; i < Matrix::kRows; ++i) {
-    DUDLEY_UNROLL for (int j = 0; j < Matrix::kColumns; ++j) in[j] = half[j][i];
-    apply<Matrix>(in, out);
-    DUDLEY_UNROLL for (int j = 0; j < Matrix::kRows; ++j) write(i, j, out[j]);
+
+  void to_points(Transform Tile::* which, const Grid& in, const Points& out, Index tiles,
+                 Index width) const {
+    const Index slide = across.results;
+    const Strips points{out.values, out.corner + out.lines.first * out.down,
+                        out.across, out.down,
+                        out.next,   out.columns,
+                        0};
+    if (down.is_direct()) {
+      const Span columns = in.lines.count ? in.columns : Span{};
+      const Strips pixels{in.values, in.corner, in.across, 0, slide * in.across, columns, slide};
+      return (across.*which)(pixels, points, {tiles, 1, width});
+    }
+    const Strips pixels{
+        in.values, in.corner + in.columns.first * in.across, in.down, in.across, 0, in.lines, 0};
+    if (across.is_direct() && in.columns.count == tiles) {
+      const Strips planes{out.values, out.corner, out.down, out.next, 0, out.lines, 0};
+      return (down.*which)(pixels, planes, {1, tiles, width});
+    }
+    alignas(64) float half[kMaxPoints * (kLineFloats + 16)];
+    const Index line = spread(in.columns.count * width);
+    (down.*which)(pixels, {half, 0, line, width, 0, out.lines, 0}, {1, in.columns.count, width});
+    const Index corner = out.lines.first * line - in.columns.first * width;
+    (across.*which)({half, corner, width, line, slide * width, in.columns, slide}, points,
+                    {tiles, out.lines.count, width});
   }
-}
+
+  // With several tiles, `out` has all of their columns.
+  void from_points(Transform Tile::* which, const Points& in, const Grid& out, Index tiles,
+                   Index width) const {
+    const Index slide = across.results;
+    const Strips points{
+        in.values, in.corner + in.lines.first * in.down, in.across, in.down, in.next, in.columns,
+        0};
+    if (down.is_direct()) {
+      const Strips pixels{out.values,         out.corner,  out.across, 0,
+                          slide * out.across, out.columns, slide};
+      return (across.*which)(points, pixels, {tiles, 1, width});
+    }
+    const Strips pixels{
+        out.values, out.corner + out.columns.first * out.across, out.down, out.across, 0, out.lines,
+        0};
+    if (across.is_direct()) {
+      const Strips planes{in.values, in.corner, in.down, in.next, 0, in.lines, 0};
+      return (down.*which)(planes, pixels, {1, tiles, width});
+    }
+    alignas(64) float half[kMaxPoints * (kLineFloats + 16)];
+    const Index line = spread(out.columns.count * width);
+    const Index corner = in.lines.first * line - out.columns.first * width;
+    (across.*which)(points, {half, corner, width, line, slide * width, out.columns, slide},
+                    {tiles, in.lines.count, width});
+    (down.*which)({half, 0, line, width, 0, in.lines, 0}, pixels, {1, out.columns.count, width});
+  }
+};
 
 }  // namespace
 }  // namespace dudley::cpu

@@ -1,7 +1,7 @@
-// The kernels that are not convs: weight norm both ways, the gate, and the two ends of R1.
+// The kernels that are not convs: weight norm both ways, epilogues, layouts, and R1's two ends.
 #pragma once
 
-#include "epilogue.h"
+#include "images.h"
 #include "workers.h"
 
 namespace dudley::cpu {
@@ -67,6 +67,37 @@ void gate(const float* values, Index count, const Epilogue& e, float* out, int t
   share(ceil_div(count, kItemFloats), threads, [&](Index item) {
     const Index first = item * kItemFloats;
     activate_run(e, values, out, first, least(kItemFloats, count - first));
+  });
+}
+
+// The whole epilogue, in place, for a result with a few channels.
+void finish_in_place(float* values, const Images& images, Index batch, const Epilogue& e,
+                     int threads) {
+  if (!e.bias && !e.activates && !e.addend) return;
+  share_vectors(batch, images.size, threads, [&](Index sample) {
+    for (Index channel = 0; channel < images.channels && e.bias; ++channel) {
+      const float bias = e.bias[channel] * (e.sample_scale ? e.sample_scale[sample] : 1);
+      float* first = values + images.at(sample, 0, 0, channel);
+      for (Index k = 0; k < images.pixels; ++k) first[k * images.pixel_step] += bias;
+    }
+    if (e.activates || e.addend) activate_run(e, values, values, sample * images.size, images.size);
+  });
+}
+
+void change_layout(const float* images, Index samples, Index channels, Index pixels, bool to_planar,
+                   float* out, int threads) {
+  constexpr Index kPixels = 256, kChannels = 64;
+  const Images from{1, pixels, channels, !to_planar}, to{1, pixels, channels, to_planar};
+  const Index wide = ceil_div(pixels, kPixels), sizes[] = {kPixels * kChannels};
+  const int useful = least(threads, ceil_div(samples * from.size, kItemFloats)) > 1 ? threads : 1;
+  share(samples * wide, useful, sizes, [&](Index item, float** buffers) {
+    for (Index k = 0; k * kChannels < channels; ++k) {
+      const Region r{
+          item / wide, {0, 1}, part(item % wide, kPixels, pixels), part(k, kChannels, channels)};
+      const Sheet sheet{buffers[0], 0, kChannels};
+      read_inside(images, from, r, sheet);
+      to_planar ? write_planar(sheet, {}, out, to, r) : write_channels_last(sheet, {}, out, to, r);
+    }
   });
 }
 

@@ -1,85 +1,158 @@
-// The weight gradient. An item of work sums some rows, for a slice of channels and a band of
-// filters.
+// The weight gradient. An item of work sums a split of the blocks, for some slices and some panels.
 #pragma once
 
-#include "packing.h"
+#include "panels.h"
 #include "rows.h"
 
 namespace dudley::cpu {
 namespace {
 
-template <class Scheme>
 struct WeightGrad {
-  static constexpr int kProducts = Rows<Scheme>::kProducts;
+  const Tiling& t;
+  const Rows rows{t};
+  const Panels panels{t};
+  // A split costs as much as some tens of rows.
+  Index splits =
+      most(1, least(least(t.blocks, t.all_rows() / 384),
+                    kMaxSplits / (t.c.groups * ceil_div(t.inputs * t.outputs, 64 * 128))));
+  const Index plane = spread(t.rows() * t.panel), deltas_size = t.points * plane;
 
-  const Rows<Scheme>& rows;
-  const Conv& c = rows.c;
-  const Index inputs = rows.inputs, outputs = rows.outputs, cells = rows.cells;
-  const Index width = rows.slice_width(), height = least(outputs, kProducts > 1 ? 128 : 256);
-  const Index slices = ceil_div(inputs, width), bands = ceil_div(outputs, height);
-  const Index split_items = c.groups * slices * bands;
-  Index splits = most(1, least(kMaxSplits / split_items, rows.all / 256));
-
-  void operator()(const float* x, const float* images, Partials out, int threads) const {
-    const Deltas dy = rows.shared_deltas(images, threads);
-    const Index block = least(ceil_div(rows.all, splits), kProducts > 1 ? 64 : 128);
-    const PlaneSize gathered(block, cells * width), absorbed(block, height);
-    const Index sums_plane = spread(cells * width * kPanel), panel_size = kProducts * sums_plane;
-    const Index sizes[] = {kProducts * gathered.plane,
-                           dy.transformed ? 0 : kProducts * absorbed.plane,
-                           ceil_div(height, kPanel) * panel_size,
-                           round_up(cells * Scheme::kParts * width, kLanes) * kLanes};
-    share(split_items * splits, threads, sizes, [&](Index item, float** buffers) {
-      const Index channel = item % slices * width, filter = item / slices % bands * height;
-      const Index group = item / slices / bands % c.groups, split = item / split_items;
-      const Span slice{channel, least(width, inputs - channel)};
-      const Span filters{group * outputs + filter, least(height, outputs - filter)};
-      const Index begin = rows.all * split / splits, end = rows.all * (split + 1) / splits;
-      const auto in = gathered.at(buffers[0]);
-      float* sums = buffers[2];
-      float* d_bias = out.bias && !channel ? out.bias + split * c.out_channels : nullptr;
-      if (d_bias) __builtin_memset(d_bias + filters.first, 0, filters.count * sizeof(float));
-
-      for (Index first = begin; first < end; first += block) {
-        const Index count = least(block, end - first);
-        rows.gather(x, first, count, {group * inputs + channel, slice.count}, in);
-        const auto deltas = rows.deltas(dy, first, count, filters, absorbed.at(buffers[1]));
-        for (int product = 0; product < kProducts; ++product) {
-          const float* a = in.values + product * in.plane;
-          const float* b = deltas.values + product * deltas.plane;
-          for (Index k = 0; k < filters.count; k += kPanel) {
-            float* target = sums + k / kPanel * panel_size + product * sums_plane;
-            multiply({a, 1, in.stride, b + k, deltas.stride, target, kPanel, count, first > begin,
-                      deltas.plane},
-                     cells * slice.count, filters.count - k);
-          }
-          if (d_bias && product == Scheme::kSumProduct) {
-            add_bias_grad(b, deltas.stride, first, count, out.sample_scale, filters, d_bias);
+  // Whether the result stands, which a transformed one does only if it is finite.
+  bool operator()(const float* x, const float* dy, Partials out, int threads) const {
+    // An item transforms its own operands, so the larger the better, while its sums stay in cache.
+    const bool one_block = t.blocks == splits;
+    Index wide = least(t.panels, 256 / t.panel);
+    Index deep = one_block ? t.slices : least(t.slices, most(1, (1 << 20) / (wide * panels.size)));
+    const auto count_items = [&] {
+      return splits * t.c.groups * ceil_div(t.slices, deep) * ceil_div(t.panels, wide);
+    };
+    while (pieces_for(count_items(), threads, deep * wide) > 1) {
+      Index& longer = wide == 1 || (deep > 1 && deep * t.slice > wide * t.panel) ? deep : wide;
+      longer = ceil_div(longer, 2);
+    }
+    const Index depths = ceil_div(t.slices, deep), widths = ceil_div(t.panels, wide);
+    const Index sizes[] = {rows.slice_size,
+                           most(rows.sheet_size(), sheet_size()),
+                           rows.list_size(),
+                           wide * deltas_size,
+                           (one_block ? 1 : deep * wide) * panels.size,
+                           t.direct ? 0 : panels.packing.size,
+                           Lookahead::kFloats};
+    int spoilt = 0;
+    share(count_items(), threads, sizes, [&](Index item, float** buffers) {
+      float *canvas = buffers[0], *sheet = buffers[1], *deltas = buffers[3], *packed = buffers[5];
+      const Span slices = part(item % depths, deep, t.slices);
+      const Span band = part(item / depths % widths, wide, t.panels);
+      const Index group = item / depths / widths % t.c.groups,
+                  split = item / depths / widths / t.c.groups;
+      const Index begin = t.blocks * split / splits, end = t.blocks * (split + 1) / splits;
+      float* d_weight = out.weight + split * t.c.out_channels * panels.packing.length;
+      float* d_bias = out.bias && !slices.first ? out.bias + split * t.c.out_channels : nullptr;
+      Lookahead ahead(buffers[6]);
+      for (Index index = begin; index < end; ++index) {
+        const Block b = t.block(index);
+        const Index* places = rows.list(b, buffers[2]);
+        for (Index k = 0; k < band.count; ++k) {
+          const Span filters = t.panel_of(group, band.first + k);
+          if (d_bias && index == begin) clear(d_bias + filters.first, filters.count);
+          absorb(dy, b, filters, deltas + k * deltas_size, sheet, d_bias, out.sample_scale);
+        }
+        for (Index slice = slices.first; slice < slices.end(); ++slice) {
+          const Span channels = t.slice_of(group, slice);
+          rows.fill(x, b, channels, canvas, sheet);
+          const float* a = rows.slice(x, b, channels, canvas);
+          for (Index k = 0; k < band.count; ++k) {
+            ahead.clear();
+            if (index + 1 == end)
+              panels.packing.foresee(d_weight, group, slice, band.first + k, ahead);
+            // The next slice's sources, or the next block's, come with the last panel.
+            const bool goes_on = slice + 1 < slices.end();
+            if (goes_on || index + 1 < end) {
+              const Block next = goes_on ? b : t.block(index + 1);
+              const Span later = t.slice_of(group, goes_on ? slice + 1 : slices.first);
+              if (!goes_on)
+                ahead.add(dy, t.result, t.results_of(next, t.panel_of(group, band.first + k)),
+                          next.samples.count);
+              if (k + 1 == band.count)
+                ahead.add(x, t.source, t.sources_of(next, later), next.samples.count);
+            }
+            ahead.spread_over(ceil_div(channels.count, kTileRows) * t.matrices *
+                              ceil_div(b.rows(), kTurn));
+            float* sums =
+                buffers[4] + (one_block ? 0 : (slice - slices.first) * wide + k) * panels.size;
+            add_products({a, places, deltas + k * deltas_size, b.rows(), ahead},
+                         {sums, channels.count, t.panel, index > begin});
+            if (index + 1 < end) continue;
+            if (!t.direct && !panels.fold(sums, slice, packed))
+              __atomic_store_n(&spoilt, 1, __ATOMIC_RELAXED);
+            panels.packing.unpack(t.direct ? sums : packed, group, slice, band.first + k, d_weight);
           }
         }
       }
-      float* d_weight = out.weight + split * c.out_channels * inputs * cells * Scheme::kParts;
-      for (Index k = 0; k < filters.count; k += kPanel) {
-        const Span panel{filters.first + k, least(kPanel, filters.count - k)};
-        unpack(rows.scheme, sums + k / kPanel * panel_size, sums_plane, panel, slice, buffers[3],
-               d_weight);
-      }
     });
+    return !spoilt;
   }
 
-  void add_bias_grad(const float* totals, Index stride, Index first, Index count,
-                     const float* sample_scale, Span filters, float* d_bias) const {
-    for (Index row = 0, run; row < count; row += run) {
-      const Index sample = (first + row) / rows.per_sample;
-      run = least(count, (sample + 1) * rows.per_sample - first) - row;
-      add_rows(totals + row * stride, stride, run, sample_scale ? sample_scale[sample] : 1,
-               d_bias + filters.first, filters.count);
+  void add_products(AlongPixels all, Sums out) const {
+    const PointSet& set = t.phases[0].points;
+    for (Index i = set.lines.first; i < set.lines.end(); ++i) {
+      for (Index j = set.columns.first; j < set.columns.end(); ++j) {
+        const float* b = all.b + (i * t.across.tile->points + j) * plane;
+        for (const Cell& cell : t.cells) {
+          if (!cell.down.points.holds(i) || !cell.across.points.holds(j)) continue;
+          multiply(
+              AlongPixels{all.a + rows.offset(cell, i, j), all.places, b, all.length,
+                          all.lookahead},
+              {out.values + cell.matrix(i, j) * t.matrix, out.rows, out.width, out.accumulate});
+        }
+      }
+    }
+  }
+
+  Index sheet_size() const {
+    if (t.direct || !View::needs_sheet(t.result, t.outputs)) return 0;
+    return t.down.results_of({0, t.lines}).count * t.across.results_of({0, t.columns}).count *
+           t.panel;
+  }
+
+  // A panel of a block's deltas, as [point][row][filter]. Their sums go to `d_bias`.
+  void absorb(const float* dy, const Block& b, Span filters, float* out, float* room, float* d_bias,
+              const float* sample_scale) const {
+    const Index width = round_up(filters.count, kLanes), line = b.columns.count * t.panel;
+    if (width < t.panel) clear(out, deltas_size);  // or stale values might be slow, or not finite
+    if (!View::needs_sheet(t.result, t.outputs)) room = nullptr;
+    Region region = t.results_of(b, filters);
+    for (; region.sample < b.samples.end(); ++region.sample, out += b.lines.count * line) {
+      const auto add_to_bias = [&](Sheet sheet, const Region& r) {
+        const float scale = sample_scale ? sample_scale[r.sample] : 1;
+        if (d_bias)
+          add_pixels(sheet, r.lines.count, r.columns.count, filters.count, scale,
+                     d_bias + filters.first);
+      };
+      if (t.direct) {
+        read_inside(dy, t.result, region, {out, line, t.panel});
+        add_to_bias({out, line, t.panel}, region);
+        continue;
+      }
+      const View view(dy, t.result, region, room);
+      const PointSet& set = t.phases[0].points;
+      const Index longest = t.down.direct ? t.columns : t.transforms.longest_run(width);
+      for (Index i = 0; i < b.lines.count; ++i) {
+        const Lattice lines = t.down.results_at(b.lines.first + i, 1, 0);
+        t.across.each_run(
+            b.columns.count, longest, DUDLEY_LAMBDA(Index j, Index count) {
+              const Lattice columns = t.across.results_at(b.columns.first + j, count, 0);
+              const Points points{{out, i * line + j * t.panel, t.across.tile->points * plane,
+                                   plane, set.lines, set.columns},
+                                  t.across.gap * t.panel};
+              t.transforms.to_points(&Tile::of_deltas, view.grid(lines, columns), points, count,
+                                     width);
+            });
+      }
+      add_to_bias(view.sheet, view.region);
     }
   }
 };
-
-template <class Scheme>
-WeightGrad(Rows<Scheme>) -> WeightGrad<Scheme>;
 
 }  // namespace
 }  // namespace dudley::cpu

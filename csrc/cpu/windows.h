@@ -1,66 +1,77 @@
-// Which pixels of its source each result of a Winograd conv's pass depends on.
+// Which pixels of its source each result of a pass depends on.
 #pragma once
 
-#include "simd.h"
+#include "tiling.h"
 
 namespace dudley::cpu {
 namespace {
 
-struct Image {
-  Index height, width, channels;
-  Index pixels = height * width, size = pixels * channels;
-};
-
-// Along one side of the image.
+// Along one axis: windows of `side` pixels, `spacing` apart. Backward, one gives a result for each
+// phase of the stride. Where that does not divide the kernel, the later phases have a shorter sort.
 struct WindowRow {
-  Index count;
+  Index count, side, spacing, step;
   Index padding;  // before the source's first pixel
-  Index cropped;  // results of the first window that lie before the first pixel
-};
+  Index yield;    // results of a window
+  Index cropped;  // those of the first that lie before the first pixel
 
-// Squares of `side` source pixels, `step` apart. Each gives a square of `yield` result pixels.
-struct Windows {
-  Image source, result;
-  Index side, step, yield;
-  WindowRow down, across;
-  Conv lone;  // whose same pass turns one window into its results
-  Index count = down.count * across.count;
+  static int sorts(const Axis& a) { return a.backward && a.kernel % a.stride ? 2 : 1; }
 
-  // Whether some hold no pixel whose row and column are multiples of the step.
-  bool overshoot() const {
-    const auto beyond = [&](WindowRow row, Index length) {
-      return row.padding >= side ||
-             (row.count - 1) * step - row.padding > (length - 1) / step * step;
+  static WindowRow of(const Axis& a, int sort) {
+    if (!a.backward) return {a.results, a.kernel, a.dilation, a.stride, a.padding, 1, 0};
+    const Index side = ceil_div(a.kernel, a.stride) - sort, reach = (side - 1) * a.dilation;
+    const Index skipped = least(a.padding / a.stride, reach),
+                cropped = a.padding - skipped * a.stride;
+    const Index count = ceil_div(a.results + cropped - sort * (a.kernel % a.stride), a.stride);
+    return {most(1, count), side, a.dilation, 1, reach - skipped, a.stride, cropped};
+  }
+
+  static int sort_of(const Axis& a, Index result) {
+    return sorts(a) > 1 && (result + a.padding) % a.stride >= a.kernel % a.stride;
+  }
+
+  // With the padding.
+  Index extent(Index sources) const {
+    return most(padding + sources, count * step + (side - 1) * spacing + 1);
+  }
+
+  // Whether some hold no pixel whose place is a multiple of the step.
+  bool overshoots(Index sources) const {
+    const auto misses = [&](Index index) {
+      const Index first = index * step - padding;
+      const Span real = within(sources, first, side, spacing);
+      return !real.count ||
+             round_up(first + real.first * spacing, step) > first + (real.end() - 1) * spacing;
     };
-    return beyond(down, source.height) || beyond(across, source.width);
+    for (Index k = 0; k < least(count, side * spacing); ++k) {
+      if (misses(k) || misses(count - 1 - k)) return true;
+    }
+    return false;
   }
 };
 
-Image input_of(const Conv& c) { return {c.height, c.width, c.in_channels}; }
-Image output_of(const Conv& c) { return {c.out_height, c.out_width, c.out_channels}; }
+struct Windows {
+  WindowRow down, across;
+  Index count = down.count * across.count, side = down.side * across.side;
 
-Conv on_squares(Conv c, Index side, Index padding, Index out_side) {
-  c.height = c.width = side, c.pad_h = c.pad_w = padding, c.out_height = c.out_width = out_side;
-  return c;
-}
+  static int sorts(const Shape& s) { return WindowRow::sorts(s.down) * WindowRow::sorts(s.across); }
 
-Windows forward_windows(const Conv& c) {
-  const WindowRow down{c.out_height, c.pad_h, 0}, across{c.out_width, c.pad_w, 0};
-  const Conv lone = on_squares(c, c.kernel_h, 0, 1);
-  return {input_of(c), output_of(c), c.kernel_h, c.stride_h, 1, down, across, lone};
-}
+  static Windows of(const Shape& s, int sort) {
+    const int wide = WindowRow::sorts(s.across);
+    return {WindowRow::of(s.down, sort / wide), WindowRow::of(s.across, sort % wide)};
+  }
 
-// A window of deltas gives one pixel for each phase of the stride.
-Windows gradient_windows(const Conv& c) {
-  const Index stride = c.stride_h, side = c.kernel_h / stride;
-  const auto row = [&](Index length, Index pad) {
-    const Index skipped = least(pad / stride, side - 1), cropped = pad - skipped * stride;
-    return WindowRow{ceil_div(length + cropped, stride), side - 1 - skipped, cropped};
-  };
-  const WindowRow down = row(c.height, c.pad_h), across = row(c.width, c.pad_w);
-  const Conv lone = on_squares(c, stride, c.kernel_h - stride, side);
-  return {output_of(c), input_of(c), side, 1, stride, down, across, lone};
-}
+  // The conv whose same pass turns channels-last windows into their results.
+  Conv lone(const Shape& s, Index batch) const {
+    Conv c = s.c;
+    c.batch = batch, c.dilation_h = c.dilation_w = 1, c.planar_input = c.planar_output = false;
+    c.stride_h = s.down.stride, c.stride_w = s.across.stride;
+    c.height = s.backward ? down.yield : down.side,
+    c.width = s.backward ? across.yield : across.side;
+    c.out_height = s.backward ? down.side : 1, c.out_width = s.backward ? across.side : 1;
+    c.pad_h = (c.out_height - 1) * c.stride_h, c.pad_w = (c.out_width - 1) * c.stride_w;
+    return c;
+  }
+};
 
 }  // namespace
 }  // namespace dudley::cpu

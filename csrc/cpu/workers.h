@@ -57,7 +57,31 @@ void share(Index items, int threads, Work work) {
 }
 
 // Working memory that all the workers of a call read.
-float* shared_scratch(int slot, Index floats) { return scratch(-1, slot, floats); }
+enum class Shared { kFilters, kRows, kFlags, kRepeats, kLabels, kWindows, kExamples, kMirrored };
+
+template <class T = float>
+T* shared_scratch(Shared slot, Index count) {
+  return reinterpret_cast<T*>(scratch(-1, int(slot), ceil_div(count * sizeof(T), sizeof(float))));
+}
+
+// A table that a call builds before its threads start.
+template <class T>
+class List {
+ public:
+  explicit List(Index room) : items_(new T[room]) {}
+  List(const List&) = delete;
+  ~List() { delete[] items_; }
+
+  void add(T item) { items_[count_++] = item; }
+  Index size() const { return count_; }
+  const T* begin() const { return items_; }
+  const T* end() const { return items_ + count_; }
+  const T& operator[](Index index) const { return items_[index]; }
+
+ private:
+  T* const items_;
+  Index count_ = 0;
+};
 
 // Into how many pieces to cut each of `items`, at most `limit`, to keep all threads busy.
 Index pieces_for(Index items, int threads, Index limit) {

@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import checks
 from ..backends import Backend
 from ..backends.interface import Filters
-from ..layout import as_images, from_images, looks_planar, memory_format
+from ..layout import as_images, from_images, looks_planar
 from ..plan.geometry import Size
 from ..plan.plans import Output, Plan, Sizes
 from ..plan.steps import SOURCE
@@ -191,7 +191,7 @@ class Passes:
         top = max(entering)
         delta, mask, slope = entering.pop(top), masks[top], steps[top].slope
         if mask is None or slope is None:
-            delta = delta.contiguous(memory_format=memory_format(self.backend.planar))
+            delta = self.backend.arrange(delta)
         else:
             delta = self.backend.gate(delta, mask, slope)
         residual_deltas = {steps[top].residual: delta}

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _torch
 from ..plan.geometry import Geometry
 from .aten.backend import AtenBackend
-from .cpu.backend import CpuBackend, load_cpu_extension, wins
+from .cpu.backend import CpuBackend, chosen_build, load_cpu_extension
 from .gpu.native import NativeWeightNorm, load_extension
 from .interface import Backend
 
@@ -93,15 +93,6 @@ def why_not_cpu(dtype: torch.dtype) -> str | None:
     return None
 
 
-def cpu_backend(forced: bool) -> Backend:
-    extension = load_cpu_extension()
-    widest = next(iter(extension.builds))
-    if forced:
-        return CpuBackend(extension, widest, lambda geometry: True)
-    competitive = widest != "portable" and extension.has_threads
-    return CpuBackend(extension, widest, wins) if competitive else AtenBackend()
-
-
 def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the named back end cannot serve such tensors, or None if it can."""
     if name in ("auto", "aten"):
@@ -118,7 +109,7 @@ def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend
     if reason := why_not(name, device, dtype):
         raise RuntimeError(f'the "{name}" back end was forced, but {reason}')
     if device.type == "cpu" and name in ("auto", "native") and not why_not_cpu(dtype):
-        return cpu_backend(forced=name == "native")
+        return CpuBackend(load_cpu_extension(), chosen_build(), forced=name == "native")
     if name == "aten" or (
         name == "auto" and (device.type != "cuda" or why_not("triton", device, dtype))
     ):

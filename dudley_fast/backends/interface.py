@@ -19,7 +19,6 @@ Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that o
 
 class Backend(Protocol):
     waits_on_launches: bool  # so that one pass over two batches beats two passes
-    planar: bool  # the format in which results pass from step to step, or else channels-last
 
     def for_plan(self, sizes: Sizes) -> "Backend":
         """Itself, or the back end to which it leaves a plan on operands of these sizes."""

@@ -19,15 +19,32 @@ def backend_of(build):
     extension = load_cpu_extension()
     if build not in extension.builds:
         pytest.skip(f"this CPU lacks {build}")
-    return CpuBackend(extension, build, lambda geometry: True)
+    return CpuBackend(extension, build, forced=True)
+
+
+# One axis's kernel, stride and dilation.
+ON_IMAGES = (4, 2, 1), (4, 2, 1), (3, 1, 1), (4, 1, 1), (3, 2, 1), (5, 2, 1), (3, 1, 2), (7, 1, 1)
+ON_SOUND = (3, 1, 5), (7, 1, 3), (11, 1, 1), (5, 1, 1), (5, 3, 1), (9, 2, 1), (16, 8, 1), (41, 4, 1)
 
 
 def winograd_shape(dice):
-    (kernel, stride), groups = dice.choice([(4, 2), (4, 2), (3, 1), (4, 1)]), dice.choice((1, 1, 2))
-    channels = [groups * dice.choice((16, 21, 32, 45, 136)) for _ in range(2)]
-    padding = dice.choices((0, 1, 1, 2), k=2)
-    geometry = Geometry(*channels, kernel, kernel, stride, stride, *padding, groups=groups)
-    return geometry, (dice.randint(1, 9), channels[0], dice.randint(9, 34), dice.randint(9, 34))
+    """On images, spectrograms, sound, or sound folded by a period."""
+    square, long = dice.choice(ON_IMAGES), dice.choice(ON_SOUND)
+    side, length = dice.randint(12, 30), long[1] * dice.randint(60, 300)
+    axes, size = dice.choice(
+        [
+            *[((square, square), (side, dice.randint(12, 30)))] * 3,
+            ((square, (9, dice.choice((1, 2)), 1)), (side, dice.randint(20, 60))),
+            (((1, 1, 1), long), (1, length)),
+            (((1, 1, 1), long), (1, length)),
+            ((long, (1, 1, 1)), (length, dice.choice((2, 3)))),
+        ]
+    )
+    groups, (kernel, stride, dilation) = dice.choice((1, 1, 2)), zip(*axes, strict=True)
+    channels = [groups * dice.choice((16, 21, 32, 45, 136 // groups)) for _ in range(2)]
+    padding = [dice.choice((0, 1, 1, 2)) * d * (k - 1) // 2 for k, _, d in axes]
+    geometry = Geometry(*channels, *kernel, *stride, *padding, *dilation, groups)
+    return geometry, (dice.randint(1, 5), channels[0], *size)
 
 
 def thin_shape(dice, mirrored=False):
@@ -53,7 +70,7 @@ def passes(backend, layer, x, dy, shared=False):
     (filters,) = backend.prepare([layer], torch.float32)
     if shared:
         filters = backend.shared_filters(filters, shape, x.shape)
-    y = backend.conv(x, filters, shape, Epilogue(bias=layer.bias)).values
+    y = backend.conv(x, filters, shape, Epilogue(layer.bias, planar=dy.is_contiguous())).values
     dx = backend.input_grad(dy, filters, shape, size, Epilogue(planar=x.is_contiguous())).values
     return [y, dx, *backend.project([layer], [backend.weight_grad(x, dy, shape, True)])[0]]
 

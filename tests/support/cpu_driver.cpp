@@ -51,9 +51,21 @@ Conv random_conv(int trial) {
   c.pad_h = pick({0, 1, 2}), c.pad_w = pick({0, 1, 2});
   c.out_height = pick({1, 2, 5}), c.out_width = pick({1, 4, 7, 90});
   if (winograd) {
-    c.kernel_h = c.kernel_w = trial % 3 ? 4 : 3, c.stride_h = c.stride_w = trial % 3 == 1 ? 2 : 1;
-    c.dilation_h = c.dilation_w = 1, c.out_height = pick({4, 7, 8}), c.out_width = pick({7, 8, 11});
-    if (trial % 5 == 0) c.batch = 20, c.groups = 1, c.in_channels = 35, c.out_channels = 17;
+    const bool on_sound = trial % 3 == 0;
+    c.kernel_h = c.kernel_w = pick({3, 4, 5}), c.stride_h = c.stride_w = pick({1, 2});
+    c.out_height = pick({4, 7, 12}), c.out_width = pick({7, 8, 11});
+    if (on_sound) {
+      c.kernel_h = c.stride_h = c.out_height = 1, c.pad_h = 0;
+      c.kernel_w = pick({3, 7, 11, 20}), c.out_width = pick({50, 900});
+    }
+    c.dilation_h = c.dilation_w = c.stride_w == 1 ? pick({1, 1, 3}) : 1;
+    if (on_sound && dice() % 3 == 0) {
+      std::swap(c.kernel_h, c.kernel_w), std::swap(c.stride_h, c.stride_w),
+          std::swap(c.pad_h, c.pad_w);
+      c.out_height = 70, c.out_width = 3;
+    }
+    if (trial % 5 == 0 && !on_sound)
+      c.batch = 20, c.groups = 1, c.in_channels = 35, c.out_channels = 17;
   } else if (thin || mirrored) {
     c.groups = c.dilation_h = c.dilation_w = 1;
     c.in_channels = pick({1, 3, 4}), c.out_channels = pick({8, 13, 32, 37});
@@ -104,13 +116,12 @@ bool agrees(const std::vector<float>& values, const std::vector<double>& truths)
 }
 
 template <class T>
-std::vector<T> planar(const Conv& c, const std::vector<T>& images) {
-  std::vector<T> out(images.size());
-  const Index pixels = c.height * c.width, size = pixels * c.in_channels;
+void make_planar(Index batch, Index channels, std::vector<T>& images) {
+  const std::vector<T> given = images;
+  const Index size = images.size() / batch, pixels = size / channels;
   for (std::size_t k = 0; k < images.size(); ++k) {
-    out[k / size * size + k % c.in_channels * pixels + k % size / c.in_channels] = images[k];
+    images[k / size * size + k % channels * pixels + k % size / channels] = given[k];
   }
-  return out;
 }
 
 std::set<std::string> seen;
@@ -134,9 +145,16 @@ bool check(const Kernels& kernels, Conv c) {
 
   const Needs needs = kernels.needs(c);
   seen.insert(needs.method);
-  if (needs.method == std::string("thin") && dice() % 2) {
+  if ((c.planar_input = dice() % 2)) {
     seen.insert("planar");
-    c.planar = true, x = planar(c, x), mask = planar(c, mask), true_dx = planar(c, true_dx);
+    std::vector<float> turned(x.size());
+    kernels.change_layout(x.data(), c.batch, c.in_channels, c.height * c.width, true, turned.data(),
+                          2);
+    x = turned;
+    make_planar(c.batch, c.in_channels, mask), make_planar(c.batch, c.in_channels, true_dx);
+  }
+  if ((c.planar_output = dice() % 2)) {
+    make_planar(c.batch, filters, dy), make_planar(c.batch, filters, true_y);
   }
   Filters w{v.data(), scale.data(), nullptr};
   std::vector<float> panels(needs.panel_floats);

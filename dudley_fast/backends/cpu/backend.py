@@ -1,6 +1,7 @@
 """The C++ kernels of csrc/cpu as a back end, for float32. What they lack comes from aten."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple, overload
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from ...binding import launch
-from ...layout import blank_images, channels_last, image_size, is_channels_last, laid_out
+from ...layout import blank_images, image_size, is_channels_last, laid_out, memory_format
 from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
@@ -18,33 +19,23 @@ from ..aten.weights import layer_grads, prepared_weight
 from ..interface import Backend
 from .head import CpuHead
 
-# As in csrc/cpu/thin.h: a layer with so few channels on one side, and so few taps on them.
-THIN_CHANNELS, THIN_TAPS = 7, 256
 HUGE_PAGES_FROM_BYTES = 2**22
+USUAL_BATCH, USUAL_SIDE = 16, 16  # of a conv's output, where the rule is not told
 
 
 def load_cpu_extension() -> Any:
     return import_module("dudley_fast._cpu")
 
 
-@lru_cache(1024)
-def wins(geometry: Geometry) -> bool:
-    """Whether these kernels beat oneDNN and BLAS. A rule, so that every run chooses alike."""
-    if geometry.is_linear:
-        # Only while a call's overhead counts for more than its product.
-        return geometry.filter_length <= min(1024, 2**17 // geometry.out_channels)
-    if geometry.out_channels <= THIN_CHANNELS:
-        # So few filters leave most lanes idle, except in the kernels of csrc/cpu/mirrored.h.
-        return (
-            geometry.groups == 1
-            and geometry.in_channels > THIN_CHANNELS
-            and geometry.stride == geometry.dilation == (1, 1)
-            and (geometry.taps == 1 or any(geometry.padding))  # or it may leave a single pixel
-            and geometry.taps * geometry.out_channels <= THIN_TAPS
-        )
-    # Narrow groups use only part of each cache line, which long filters make up for.
-    narrowest = min(geometry.group_inputs, geometry.group_outputs)
-    return geometry.groups == 1 or narrowest >= (8 if geometry.taps >= 32 else 16)
+def chosen_build() -> str:
+    """The widest that torch's own kernels use, which ATEN_CPU_CAPABILITY can narrow."""
+    allowed = {"AVX512": ("AVX-512", "AVX2"), "AVX2": ("AVX2",)}
+    names = allowed.get(torch.backends.cpu.get_cpu_capability(), ())
+    return next((name for name in names if name in load_cpu_extension().builds), "portable")
+
+
+def is_planar(images: Tensor) -> bool:
+    return images.is_contiguous() and not is_channels_last(images)
 
 
 @overload
@@ -69,46 +60,55 @@ class Partials(PartialGrads):
     """From these kernels: planar, and free to be overwritten."""
 
 
-class Problem(NamedTuple):
-    """A conv on one shape, with the `Needs` of csrc/cpu/kernels.h."""
+class Needs(NamedTuple):
+    """As in csrc/cpu/kernels.h."""
 
+    wins: bool
     method: str
-    conv: Any
-    planar_conv: Any  # None where the input must be channels-last
-    output_shape: tuple[int, ...]
     splits: int
     panel_floats: int
 
-    def reading(self, x: Tensor) -> tuple[Any, Tensor]:
-        if self.planar_conv and x.is_contiguous():
-            return self.planar_conv, x
-        return self.conv, channels_last(x)
-
 
 class CpuBackend(CpuHead, aten.AtenBackend):
-    def __init__(self, extension: Any, build: str, serves: Callable[[Geometry], bool]) -> None:
-        self.extension, self.kernels, self.serves = extension, extension.builds[build], serves
+    """Unless it is `forced`, it leaves to aten the layers that csrc/cpu/rule.h declines.
+
+    The kernels read and write either layout. A mask has that of the values that it came with.
+    """
+
+    def __init__(self, extension: Any, build: str, forced: bool) -> None:
         super().__init__()
-        self.problem = lru_cache(1024)(self.described)
+        self.extension, self.kernels, self.forced = extension, extension.builds[build], forced
+        self.serves: Callable[[Geometry], bool] = lru_cache(1024)(self.usually_serves)
+
+    def described(
+        self,
+        geometry: Geometry,
+        shape: Sequence[int],
+        planar_input: bool = False,
+        planar_output: bool = False,
+    ) -> Any:
+        batch, _, height, width = shape
+        sizes = batch, height, width, *geometry.output_size((height, width))
+        return self.extension.Conv(*sizes, *geometry[:-1], planar_input, planar_output)
+
+    def needs(self, geometry: Geometry, shape: Sequence[int]) -> Needs:
+        return Needs._make(self.kernels.needs(self.described(geometry, shape)))
+
+    def usually_serves(self, geometry: Geometry) -> bool:
+        side = 1 if geometry.is_linear else USUAL_SIDE
+        size = geometry._replace(pad_h=0, pad_w=0).transposed_size((side, side), (0, 0))
+        return self.forced or self.needs(geometry, (USUAL_BATCH, geometry.in_channels, *size)).wins
 
     def for_plan(self, sizes: Sizes) -> Backend:
-        return self if any(map(self.serves, sizes.geometries)) else super().for_plan(sizes)
-
-    def described(self, geometry: Geometry, batch: int, size: Size) -> Problem:
-        sides = geometry.output_size(size)
-        conv, planar_conv = (
-            self.extension.Conv(batch, *size, *sides, *geometry[:-1], planar)
-            for planar in (False, True)
-        )
-        method, splits, panel_floats = self.kernels.needs(conv)
-        return Problem(
-            method,
-            conv,
-            planar_conv if method == "thin" else None,
-            (batch, geometry.out_channels, *sides),
-            splits,
-            panel_floats,
-        )
+        pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
+        served = {each for each, shape in pairs if self.forced or self.needs(each, shape).wins}
+        if not served:
+            return super().for_plan(sizes)
+        if served == set(filter(self.serves, sizes.geometries)):
+            return self
+        particular = copy(self)
+        particular.serves = served.__contains__
+        return particular
 
     def to_fill(self, fresh: Tensor) -> Tensor:
         if fresh.nbytes >= HUGE_PAGES_FROM_BYTES:
@@ -137,11 +137,12 @@ class CpuBackend(CpuHead, aten.AtenBackend):
         return filters
 
     def shared_filters(self, filters: Any, geometry: Geometry, shape: Sequence[int]) -> Any:
-        problem = self.problem(geometry, shape[0], (shape[2], shape[3]))
-        if not (isinstance(filters, Filters) and problem.panel_floats):
+        if not isinstance(filters, Filters):
             return filters
-        panels = filters.v.new_empty(problem.panel_floats)
-        launch(self.kernels.transform_filters, problem.conv, filters, panels, get_num_threads())
+        if not (panel_floats := self.needs(geometry, shape).panel_floats):
+            return filters
+        conv, panels = self.described(geometry, shape), filters.v.new_empty(panel_floats)
+        launch(self.kernels.transform_filters, conv, filters, panels, get_num_threads())
         return filters._replace(panels=panels)
 
     def weight_of(self, filters: Any) -> Tensor:
@@ -172,41 +173,63 @@ class CpuBackend(CpuHead, aten.AtenBackend):
             bias = bias[0].detach() if splits == 1 else bias.sum(0)
         return LayerGrads(d_v, d_g, bias)
 
+    def in_layout(self, images: Tensor, planar: bool) -> Tensor:
+        has_it = images.is_contiguous(memory_format=memory_format(planar))
+        other = images.is_contiguous(memory_format=memory_format(not planar))
+        if other and not has_it and images.dtype is torch.float32:
+            return self.relaid(images, planar)
+        return images.contiguous(memory_format=memory_format(planar))
+
+    def relaid(self, images: Tensor, planar: bool) -> Tensor:
+        """A copy of images that are dense in the other layout."""
+        samples, channels, height, width = images.shape
+        out = self.to_fill(blank_images(images, images.shape, planar))
+        sizes = samples, channels, height * width
+        launch(self.kernels.change_layout, images, *sizes, planar, out, get_num_threads())
+        return out
+
     def arrange(self, x: Tensor) -> Tensor:
-        return x if x.shape[1] <= THIN_CHANNELS and x.is_contiguous() else channels_last(x)
+        if x.is_contiguous() or is_channels_last(x):
+            return x
+        return x.contiguous(memory_format=memory_format(x.stride(1) > x.stride(3)))
+
+    def blank_result(self, like: Tensor, shape: Sequence[int], epilogue: Epilogue) -> Tensor:
+        planar = epilogue.planar or (epilogue.mask is not None and is_planar(epilogue.mask))
+        return blank_images(like, shape, planar)
 
     def finish(
         self, kernel: Any, operands: Sequence[Any], epilogue: Epilogue, out: Tensor
     ) -> Result:
         """Runs a kernel that fills `out` through an epilogue."""
-        mask = signs = kept = addend = None
-        activates = epilogue.slope is not None
+        mask = signs = kept = None
+        activates, planar = epilogue.slope is not None, is_planar(out)
+        gates_its_sum = activates and epilogue.mask is None and epilogue.addend is not None
+        if epilogue.keep_sum or gates_its_sum:
+            total = self.finish(kernel, operands, Epilogue(*epilogue[:3]), out).values
+            rest = epilogue._replace(bias=None, addend=None, keep_sum=False)
+            out = torch.empty_like(total) if epilogue.keep_sum else total
+            result = self.finish(self.kernels.gate, (total, total.numel()), rest, out)
+            return result._replace(kept_sum=total if epilogue.keep_sum else None)
         if activates and epilogue.mask is not None:
-            given = channels_last(epilogue.mask)
+            given = self.in_layout(epilogue.mask, planar)
             mask, signs = (given, None) if given.dtype is torch.bool else (None, given)
-            addend = None if epilogue.addend is None else channels_last(epilogue.addend)
         elif activates and epilogue.keep_mask:
             kept = self.to_fill(torch.empty_like(out, dtype=torch.bool))
+        addend = None if epilogue.addend is None else self.in_layout(epilogue.addend, planar)
         bias = floats(epilogue.bias), floats(epilogue.sample_scale)
         native = *bias, activates, epilogue.slope or 0.0, mask, signs, kept, addend
         launch(kernel, *operands, native, self.to_fill(out), get_num_threads())
-        if epilogue.addend is not None and not activates:
-            out.add_(epilogue.addend)
         if epilogue.late_addend is not None:
-            out.add_(epilogue.late_addend)
-        copy = aten.planar_copy(out) if epilogue.planar_copy else None
-        # Only an `out` that is to be planar can have been made otherwise.
-        return Result(laid_out(out, planar=True) if epilogue.planar else out, kept, None, copy)
+            out.add_(self.in_layout(epilogue.late_addend, planar))
+        wants_copy = epilogue.planar_copy and not planar
+        return Result(out, kept, None, self.relaid(out, planar=True) if wants_copy else None)
 
     def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
-        if epilogue.keep_sum or (epilogue.addend is not None and epilogue.mask is None):
-            values = self.conv(x, filters, geometry, Epilogue(*epilogue[:2])).values
-            return aten.finish(values, epilogue._replace(bias=None))
-        problem = self.problem(geometry, x.shape[0], image_size(x))
-        conv, x = problem.reading(x)
-        y = blank_images(x, problem.output_shape, planar=False)
+        x, shape = self.arrange(x), (len(x), geometry.out_channels)
+        y = self.blank_result(x, (*shape, *geometry.output_size(image_size(x))), epilogue)
+        conv = self.described(geometry, x.shape, is_planar(x), is_planar(y))
         return self.finish(self.kernels.forward, (conv, x, filters), epilogue, y)
 
     def input_grad(
@@ -214,15 +237,9 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
-        own_signs = epilogue.slope is not None and epilogue.mask is None
-        if epilogue.bias is not None or epilogue.keep_sum or own_signs:  # of a transposed conv
-            values = self.input_grad(dy, filters, geometry, size, Epilogue()).values
-            return aten.finish(values, epilogue)
-        problem = self.problem(geometry, dy.shape[0], size)
-        # Masks are channels-last.
-        planar = epilogue.planar and epilogue.slope is None and problem.planar_conv is not None
-        dy, conv = channels_last(dy), problem.planar_conv if planar else problem.conv
-        dx = blank_images(dy, (dy.shape[0], geometry.in_channels, *size), planar)
+        dy = self.arrange(dy)
+        dx = self.blank_result(dy, (len(dy), geometry.in_channels, *size), epilogue)
+        conv = self.described(geometry, dx.shape, is_planar(dx), is_planar(dy))
         return self.finish(self.kernels.input_grad, (conv, dy, filters), epilogue, dx)
 
     def weight_grad(
@@ -235,21 +252,22 @@ class CpuBackend(CpuHead, aten.AtenBackend):
     ) -> PartialGrads:
         if not self.serves(geometry):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale)
-        problem = self.problem(geometry, x.shape[0], image_size(x))
-        (conv, x), dy, scale = problem.reading(x), channels_last(dy), floats(sample_scale)
-        weight = x.new_empty((problem.splits, *geometry.weight_shape))
-        bias = x.new_empty((problem.splits, geometry.out_channels)) if with_bias else None
-        partials = self.to_fill(weight), bias, scale
+        x, dy, splits = self.arrange(x), self.arrange(dy), self.needs(geometry, x.shape).splits
+        conv = self.described(geometry, x.shape, is_planar(x), is_planar(dy))
+        weight = x.new_empty((splits, *geometry.weight_shape))
+        bias = x.new_empty((splits, geometry.out_channels)) if with_bias else None
+        partials = self.to_fill(weight), bias, floats(sample_scale)
         launch(self.kernels.weight_grad, conv, x, dy, partials, get_num_threads())
         return Partials(weight, bias)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
-        dy, out = channels_last(dy), blank_images(dy, dy.shape, planar=False)
         epilogue = Epilogue(slope=slope, mask=mask)
+        out = self.blank_result(dy, dy.shape, epilogue)
+        dy = self.in_layout(dy, is_planar(out))
         return self.finish(self.kernels.gate, (dy, dy.numel()), epilogue, out).values
 
     def squared_norms(self, g: Tensor) -> Tensor:
-        g, samples = g if g.is_contiguous() else channels_last(g), g.shape[0]
+        g, samples = self.arrange(g), g.shape[0]
         out = g.new_empty(samples)
         sizes = samples, g.numel() // samples
         launch(self.kernels.squared_norms, g, *sizes, out, get_num_threads())

@@ -54,7 +54,7 @@ def dense(layer: Layer) -> Layer:
 
 
 class TritonBackend:
-    waits_on_launches, planar = True, False
+    waits_on_launches = True
 
     batch_norm = staticmethod(normalisation.batch_norm)
     batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
