@@ -64,6 +64,7 @@ any_autocast_is_on = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast
 
 # Autograd's engine.
+gradient_hooks_of = attrgetter("_backward_hooks")  # a tensor's
 engine_will_execute = torch._C._will_engine_execute_node
 
 

@@ -142,6 +142,22 @@ def test_features_are_computed_again_under_the_calls_autocast():
     assert plain.error(ours, gradient(twin, lambda model: model(x, None)[1])) < 0.02
 
 
+def test_a_hook_on_the_scores_gradient_counts_in_r1():
+    def critic_of(model):
+        def critic(x):
+            scores = model(x, labels)
+            scores.register_hook(lambda grad: 2 * grad)
+            return scores
+
+        return critic
+
+    (fast, twin), labels = pair(Conditional(CLOSED["gathered"])), torch.tensor([2, 0, 3])
+    x = images(3)
+    ours = df.scores_and_r1(critic_of(fast), x)
+    assert "Slopes" in cases.graph_nodes(ours[1])
+    plain.assert_close(ours, plain.scores_and_r1(critic_of(twin), x))
+
+
 def test_further_arguments_and_aux_reach_and_leave_the_critic():
     fast, twin = (model.eval() for model in pair(Conditional(projection)))
     x, labels = images(3), torch.tensor([2, 0, 3])

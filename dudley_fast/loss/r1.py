@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _torch, checks, reference
 from ..autograd.engine import autocast_dtype
+from ..autograd.saved import restored
 from ..capture.graph import Chain
 from ..capture.request import input_gradient_to_follow
 from ..capture.running import call_or_defer
@@ -102,8 +103,21 @@ def chain_or_results(
         returned = call(x) if has_aux else call_or_defer(call.critic, x, args, kwargs)
     if type(returned) is Chain:
         return returned
-    scores, r1 = reference.scores_and_r1(lambda _: returned, x)
-    return scores, tied(r1, scores), *call.aux
+    if (g := known_input_gradient(returned, x)) is None:
+        _, r1 = reference.scores_and_r1(lambda _: returned, x)
+    else:
+        r1 = reference.widened(g).square().reshape(len(x), -1).sum(1)
+    return returned, tied(r1, returned), *call.aux
+
+
+def known_input_gradient(scores: Any, x: Tensor) -> Tensor | None:
+    """Scores that come straight from a closed form on `x` hold it, which spares a backward pass."""
+    node: Any = scores.grad_fn if type(scores) is Tensor else None
+    if node is None or node.name() != "LinearisedBackward" or _torch.saving_hooks() is not None:
+        return None
+    source, g, _ = restored(node)
+    is_hooked = _torch.gradient_hooks_of(scores) or _torch.gradient_hooks_of(x)
+    return g if source is x and not is_hooked else None
 
 
 def chain_or_scores(critic: Critic, x: Tensor) -> Any:
