@@ -29,7 +29,6 @@ def main() -> None:
         parser.error(f"--only: {args.only!r} is in none of {list(STEPS)}")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # no kernel writes its results, so they hold any bits
-    torch.backends.mkldnn.enabled = False  # oneDNN would triple the cost of eager's toy convs
     warnings.simplefilter("ignore", FutureWarning)  # HiFi-GAN's old weight norm
     records = []
     with tempfile.TemporaryDirectory() as folder:

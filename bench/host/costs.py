@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 import dudley_fast as df
 from dudley_fast.measuring import Turns, profiled_events
 
-from ..racing.variants import OURS
+from ..racing.variants import OURS, WITHOUT_ONEDNN
 from .idle_gpu import IdleGpu
 from .steps import Step
 
@@ -40,12 +40,19 @@ def stock_weight_norms(step: Step) -> int:
     return sum(event.name() == "aten::_weight_norm" for event in profiled_events(step))
 
 
+def without_onednn(step: Step) -> None:
+    torch.backends.mkldnn.enabled = False
+    step()
+    torch.backends.mkldnn.enabled = True
+
+
 def costs(ours: Step, eager: Step, backend: str, gpu: IdleGpu) -> dict[str, Any]:
     steps = {"eager": eager, OURS: ours}
+    works = {**steps, WITHOUT_ONEDNN: lambda: without_onednn(eager)}
     with df.use_backend(backend):
-        for step in [*steps.values()] * WARM_UP_CALLS:
-            step()
-        turns = Turns(steps, torch.device("cpu"), 0.01, time.thread_time)
+        for work in [*works.values()] * WARM_UP_CALLS:
+            work()
+        turns = Turns(works, torch.device("cpu"), 0.01, time.thread_time)
         turns.run(ROUNDS)
         launches, preparing = gpu.launches(ours)
         on_gpu = backend == "auto"

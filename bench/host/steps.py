@@ -10,7 +10,7 @@ import dudley_fast as df
 from dudley_fast.convert.copying import copied
 
 from ..families import FAMILIES
-from ..racing.variants import stock, stock_critic_loss
+from ..racing.variants import backpropagated, stock, stock_critic_loss
 from ..sweep.layers import Layer
 from ..sweep.work import drop_in, stock_model
 from ..work.critics import least_squares
@@ -22,7 +22,7 @@ class Step(NamedTuple):
     seed: Tensor | None = None
 
     def __call__(self) -> object:
-        return torch.autograd.grad(self.forward(), self.inputs, self.seed)
+        return backpropagated(self.forward(), self.seed, self.inputs)
 
 
 def critic_step() -> tuple[Step, Step]:
@@ -32,7 +32,7 @@ def critic_step() -> tuple[Step, Step]:
     source = real.detach().requires_grad_()
     return (
         Step(lambda: objective.critic(critic, real, fake).loss, list(critic.parameters())),
-        Step(lambda: stock_critic_loss(twin, source, fake, True)[0], list(twin.parameters())),
+        Step(lambda: stock_critic_loss(twin, source, fake, True)[0], [source, *twin.parameters()]),
     )
 
 

@@ -16,6 +16,7 @@ import dudley_fast as df
 from .three_primitives import on_three_primitives
 
 OURS = "dudley_fast"
+WITHOUT_ONEDNN = "eager, without oneDNN"
 ON_ATEN = f"{OURS}, aten only"
 WARM_UP_CALLS = 2
 Work = Callable[[], Sequence[Tensor]]
@@ -51,6 +52,14 @@ class Setting:
     def autocast(self) -> torch.autocast:
         half = self.precision == "bf16"
         return torch.autocast(self.device.type, torch.bfloat16, half, cache_enabled=False)
+
+
+def backpropagated(outputs: Any, seeds: Any, leaves: Sequence[Tensor]) -> list[Any]:
+    """The leaves' gradients, taken as a training loop takes them."""
+    for leaf in leaves:
+        leaf.grad = None
+    torch.autograd.backward(outputs, seeds)
+    return [leaf.grad for leaf in leaves]
 
 
 def best_peer(seconds: dict[str, float]) -> str:

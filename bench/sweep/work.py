@@ -14,7 +14,7 @@ import dudley_fast as df
 from dudley_fast.convert.copying import copied
 
 from ..racing.three_primitives import on_three_primitives
-from ..racing.variants import OURS, Case, Setting, Work, with_cudnn_benchmark
+from ..racing.variants import OURS, Case, Setting, Work, backpropagated, with_cudnn_benchmark
 from .layers import Layer
 from .trials import Trial
 
@@ -85,12 +85,12 @@ def differentiated(
 
     def first() -> list[Tensor]:
         y = forward(source)
-        return [y, *torch.autograd.grad(y, [source, *parameters], seed)]
+        return [y, *backpropagated(y, seed, [source, *parameters])]
 
     def second() -> list[Tensor]:
         y = forward(source)
         (dx,) = torch.autograd.grad(y, source, dy, create_graph=True)
-        return [y, dx, *torch.autograd.grad([y, dx], [source, dy, *parameters], [seed, x])]
+        return [y, dx, *backpropagated([y, dx], [seed, x], [source, dy, *parameters])]
 
     return {"no_grad": no_grad, "first": first, "second": second}[order]
 
@@ -142,7 +142,7 @@ def case_of(trial: Trial, setting: Setting) -> Case:
         str(trial),
         layer.batch,
         variants,
-        seconds=0.25,
+        seconds=0.15,
         turn_seconds=0.004,
         stateless=True,
         one_layer=True,

@@ -16,7 +16,7 @@ from .paper import with_grads
 
 ScoresAndR1 = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
 LAZY_INTERVAL = 16
-FAMILY_SECONDS = 4
+FAMILY_SECONDS = 3
 
 
 def least_squares(critic: nn.Module, real: Tensor, fake: Tensor, *_: ScoresAndR1) -> Tensor:

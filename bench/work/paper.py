@@ -127,9 +127,10 @@ def critic_step(
 
     name = f"critic step, {size} x {size}, {'with' if with_r1 else 'no'} R1"
     # Compiling takes a CPU most of a minute, and the step without R1 is only there for scale.
-    return line_up(
-        name, batch, setting, ours, theirs, full=with_r1 or real.is_cuda, with_r1=with_r1
-    )
+    full = with_r1 or real.is_cuda
+    case = line_up(name, batch, setting, ours, theirs, full, with_r1)
+    case.seconds = case.seconds if full else 3
+    return case
 
 
 def scaling(setting: Setting, size: int = 64, width: int = 32, batch: int = 64) -> Case:
