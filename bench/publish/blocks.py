@@ -78,13 +78,15 @@ def headlines(results: Results, codebases: Results | None) -> str:
 
 
 def codebases_block(codebases: Results) -> str:
-    rows = [["Repository", "Model", "R1", "FLOPs fused", "First call, s", "x eager"]]
+    rows = [["Repository", "Commit", "Model", "Input", "R1", "Fused", "First step, s", "x eager"]]
     for model in codebases["models"]:
         r1 = ("closed form" if model["closed_form"] else "double backward") if model["r1"] else ""
         figures = f"{model['fused_share']:.0%}", f"{model['first_call_seconds']:.1f}"
-        rows.append([model["repository"], model["model"], r1, *figures, gains([model["seconds"]])])
+        names = [model[key] for key in ("repository", "commit", "model")]
+        shape = " x ".join(map(str, model["input"]))
+        rows.append([*names, shape, r1, *figures, gains([model["seconds"]])])
     summary = f"Geometric mean {gains(public_models(codebases))}."
-    return f"{markdown(rows, text_columns=3)}\n\n{summary} {heading(codebases['environment'])}"
+    return f"{markdown(rows, text_columns=5)}\n\n{summary} {heading(codebases['environment'])}"
 
 
 def with_block(page: Path, block: str) -> str:
