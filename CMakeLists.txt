@@ -46,6 +46,7 @@ function(add_kernels name lanes)
   target_compile_definitions(${name} PRIVATE DUDLEY_KERNELS=${name}_kernels DUDLEY_LANES=${lanes})
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
   use_threads(${name})
+  target_sources(${name} PRIVATE csrc/cpu/resample.cpp csrc/cpu/modulate.cpp)
   target_sources(_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

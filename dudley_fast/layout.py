@@ -36,6 +36,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=CHANNELS_LAST)
 
 
+def dense_images(x: Tensor) -> Tensor:
+    """`x` in whichever of the two formats it is nearer to."""
+    return x.contiguous(memory_format=memory_format(looks_planar(x)))
+
+
 def laid_out(x: Tensor, planar: bool) -> Tensor:
     # `to` also settles the strides of sides of 1, from which later convs take their format.
     layout = memory_format(planar)

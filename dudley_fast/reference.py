@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .plan.geometry import Size
+from .plan.resampling import Resampling
+from .plan.steps import Modulation
 from .specs import Bound, CriticTerms, Layer, Objective, Upsampler
 
 
@@ -92,6 +94,36 @@ def upsample(x: Tensor, blocks: Sequence[Upsampler], updates_statistics: bool = 
                 norm.batches.add_(1)
         x = activated(x, layer.slope)
     return x
+
+
+def padded(x: Tensor, *sides: int) -> Tensor:
+    """`F.pad`, which by itself refuses to crop more than there was before the padding."""
+    for limit in (max, min):
+        if any(amounts := [limit(side, 0) for side in sides]):
+            x = F.pad(x, amounts)
+    return x
+
+
+def resample(x: Tensor, taps: Tensor, step: Resampling) -> Tensor:
+    (rows, columns), margin = step.axes, int(step.replicates)
+    x = F.pad(x, (margin,) * 4, "replicate") if margin else x
+    batch, channels, height, width = x.shape
+    spaced = F.pad(x[:, :, :, None, :, None], (0, columns.up - 1, 0, 0, 0, rows.up - 1))
+    spaced = spaced.reshape(batch, channels, height * rows.up, width * columns.up)
+    sides = [side - margin * axis.up for axis in (columns, rows) for side in axis[3:]]
+    weight = (taps.flip(2, 3) if step.flipped else taps).expand(channels, -1, -1, -1)
+    return F.conv2d(
+        padded(spaced, *sides), weight, None, (rows.down, columns.down), groups=channels
+    )
+
+
+def modulate(
+    x: Tensor, scale: Tensor, noise: Tensor | None, bias: Tensor | None, step: Modulation
+) -> Tensor:
+    z = x * scale
+    for term in noise, bias:
+        z = z if term is None else z + term
+    return activated(z, step.slope) * step.gain if step.gain != 1 else activated(z, step.slope)
 
 
 def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

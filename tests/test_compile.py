@@ -157,6 +157,13 @@ def test_odd_shapes_wide_offsets_and_every_bound_compile():
     assert len(compile_report(90, "odd_shapes", "fp16")["kernels"]) > 20
 
 
+@pytest.mark.parametrize("arithmetic", ["bf16", pytest.param("tf32", marks=pytest.mark.exhaustive)])
+def test_blurs_and_modulations_compile(arithmetic, triton_folder):
+    kernels = compile_report(90, "image_steps", arithmetic, triton_folder)["kernels"]
+    names = "resample", "modulate", "modulate_backward"
+    assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
+
+
 def test_batches_1_to_64_cause_few_compiles():
     compiled = compile_report(80, "batches", "bf16")["compiled"]
     assert compiled[-1] <= compiled[0] + 12

@@ -1,5 +1,6 @@
 // dudley_fast._cpu. It takes addresses and sizes, and knows nothing of torch or its ABI.
 #include "../passing.h"
+#include "channelwise_bindings.h"
 #include "head.h"
 #include "kernels.h"
 #include "pages.h"
@@ -51,6 +52,7 @@ py::dict builds(py::module_& parent) {
   }
 #endif
   found["portable"] = as_module(parent, "portable", portable_kernels);
+  add_channelwise(found);
   return found;
 }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..plan.geometry import Geometry, Size
 from ..plan.plans import Sizes
+from ..plan.resampling import Resampling
 from ..specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
 
 Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that only its maker reads
@@ -19,6 +20,7 @@ Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that o
 
 class Backend(Protocol):
     waits_on_launches: bool  # so that one pass over two batches beats two passes
+    has_image_kernels: bool  # its own `resample`, a `modulate` and a `modulate_backward`
 
     def for_plan(self, sizes: Sizes) -> "Backend":
         """Itself, or the back end to which it leaves a plan on operands of these sizes."""
@@ -88,6 +90,9 @@ class Backend(Protocol):
         self, dy: Result, z: Tensor, statistics: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of `z`, of the weight and of the bias."""
+
+    def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
+        """Blur and resampling, from any layout."""
 
     def squared_norms(self, g: Tensor) -> Tensor:
         """Each sample's squared norm, in at least float32."""

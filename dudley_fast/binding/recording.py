@@ -17,6 +17,7 @@ ALLOCATIONS = {"empty", "empty_like", "new_empty", "new_empty_strided"}
 VIEWS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "as_strided", "narrow"),
     *("permute", "movedim", "transpose", "T", "__getitem__", "detach", "contiguous", "to", "float"),
+    "expand",
 }
 # Their answers follow from the forms. Any other number that Python reads would be frozen.
 QUERIES = {

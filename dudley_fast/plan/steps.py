@@ -44,3 +44,10 @@ class UpsamplingStep(NamedTuple):
     slope: float | None = None
     momentum: float = 0.0
     eps: float = 0.0
+
+
+class Modulation(NamedTuple):
+    """gain * leaky_relu(x * scale + noise + bias), with a scale for each sample's channel."""
+
+    slope: float | None = None
+    gain: float = 1.0

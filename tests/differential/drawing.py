@@ -159,6 +159,9 @@ class Script:
     def weight(self):
         return self.parameter(self["c"], self["c"], 3, 3, scale=self["c"] ** -0.5 / 3)
 
+    def taps(self):
+        return self.member(f"torch.randn({self['c']}, 1, 3, 4) / 3", "nn.Buffer({})")
+
     def matrix(self):
         return self.parameter(self["w"], self["w"], scale=self["w"] ** -0.5)
 

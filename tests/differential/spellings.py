@@ -155,6 +155,14 @@ LINEAR = {
         "F.interpolate(x, scale_factor=1.5)",
         "F.interpolate(x, (7, 9), mode='bilinear')",
     ],
+    "blur": [
+        "F.conv2d(x, {taps}, None, 1, 2, groups={c})",
+        "F.conv2d(F.pad(x, (2, 1, 0, 3)), {taps}[0].repeat({c}, 1, 1, 1), groups={c})[..., 1::2]",
+        "F.conv_transpose2d(x, {taps}, None, (1, 2), 1, (0, 1), {c})[:, :, 1:-1]",
+        "F.conv2d(x.reshape(-1, 1, {h}, {w}), {taps}[:1], padding='same').view(x.shape)",
+        "F.avg_pool2d(F.interpolate(x, scale_factor=2, mode='bilinear')[..., 1:], 2)",
+        "F.interpolate(x, (2 * {h}, 2 * {w}))",
+    ],
     "average": [
         "F.avg_pool1d(x.flatten(2), 3, 1, 1).view(x.shape)",
         "F.avg_pool2d(x, 3, stride=1, padding=1, count_include_pad=False)",
@@ -191,6 +199,8 @@ OTHERS = [
     "F.max_pool2d(x, 3, 1, 1, return_indices=True)[0]",
     "x.masked_fill({mask} < 0, -torch.inf).relu()",
     "torch.where(x > 0, x, 0.2 * x)",
+    "{conv}(x * x.mean((2, 3), True))",
+    "y = {conv}(x) * x.mean((2, 3), True) + x[:, :1] + {column}; 1.4 * F.leaky_relu(y, {slope})",
     # Their gradients are infinite where ReLU is off.
     "{conv}(x).relu().sqrt()",
     "y = F.relu({conv}(x)); y / (y.square().sum(1, keepdim=True).sqrt() + 0.1)",

@@ -13,12 +13,16 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dudley_fast as df
+from dudley_fast.autograd.modulation import modulate
+from dudley_fast.autograd.resampling import resample
 from dudley_fast.backends import backend_for
 from dudley_fast.backends.gpu.kernels.conv_weight_grad import bias_grad
 from dudley_fast.backends.gpu.kernels.epilogue import apply_epilogue
 from dudley_fast.backends.gpu.kernels.products import round_to_tf32
 from dudley_fast.backends.gpu.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
 from dudley_fast.plan.geometry import Geometry
+from dudley_fast.plan.resampling import BILINEAR, Axis, Resampling
+from dudley_fast.plan.steps import Modulation
 from dudley_fast.specs import Epilogue, Layer
 from dudley_fast.train import Recipe, Trainer
 
@@ -114,6 +118,29 @@ def tiles(gpu, dtype):
         if tile.slices == 1:
             partials = backend.weight_grad(x, dy, geometry, True, g, tile)
     backend.project([layer], [partials])
+    return {}
+
+
+def image_steps(gpu, dtype):
+    """Blurs, resamplings and modulations, with their backward passes."""
+    blur, rise = Axis(4, before=2, after=2), Axis(4, up=2, before=2, after=1)
+    for step, shape, filters, planar in (
+        (Resampling(blur, blur), (32, 64, 64, 64), 1, False),
+        (Resampling(rise, rise), (32, 128, 32, 32), 128, False),
+        (BILINEAR.step, (32, 3, 64, 64), 1, True),
+        (Resampling(Axis(), Axis(12, down=2)), (1100, 32, 256, 256), 32, True),  # 64-bit offsets
+    ):
+        x = images(*shape, dtype=dtype)
+        x = (x.contiguous() if planar else x).requires_grad_()
+        taps = x.new_empty(filters, 1, step.rows.taps, step.columns.taps)
+        y = resample(x, taps, step, planar=False)
+        y.backward(y.detach())
+    x, *others = (
+        images(*shape, dtype=dtype).requires_grad_()
+        for shape in ((32, 256, 8, 8), (32, 256, 1, 1), (32, 1, 8, 8), (1, 256, 1, 1))
+    )
+    y = modulate(modulate(x, others[0], None, None, Modulation()), *others, Modulation(0.2, 1.4))
+    y.backward(y.detach())
     return {}
 
 

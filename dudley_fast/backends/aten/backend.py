@@ -9,9 +9,10 @@ from ... import reference
 from ...layout import laid_out, memory_format
 from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
+from ...plan.resampling import Resampling
 from ...specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
 from ..interface import Backend, Filters
-from . import convs
+from . import convs, resampling
 from .weights import layer_grads, prepared_weight
 
 
@@ -75,6 +76,7 @@ class AtenBackend:
     """With `planar`, a layer runs as eager's would on NCHW tensors: nothing is repacked."""
 
     waits_on_launches = False
+    has_image_kernels = False
 
     def __init__(self, planar: bool = False) -> None:
         self.planar = planar
@@ -167,6 +169,9 @@ class AtenBackend:
             dy.values, z, weight, None, None, *statistics, True, 0.0, (True, True, True)
         )
         return dz, d_weight, d_bias
+
+    def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
+        return resampling.resample(x, taps, step, planar)
 
     def squared_norms(self, g: Tensor) -> Tensor:
         return reference.widened(g).square().sum((1, 2, 3))

@@ -17,6 +17,7 @@ from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten import backend as aten
 from ..aten.weights import layer_grads, prepared_weight
 from ..interface import Backend
+from .channelwise import CpuChannelwise
 from .head import CpuHead
 
 HUGE_PAGES_FROM_BYTES = 2**22
@@ -69,7 +70,7 @@ class Needs(NamedTuple):
     panel_floats: int
 
 
-class CpuBackend(CpuHead, aten.AtenBackend):
+class CpuBackend(CpuHead, CpuChannelwise, aten.AtenBackend):
     """Unless it is `forced`, it leaves to aten the layers that csrc/cpu/rule.h declines.
 
     The kernels read and write either layout. A mask has that of the values that it came with.

@@ -12,7 +12,7 @@ from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
 from .kernels import batch_norm as normalisation
-from .kernels import head, penalty
+from .kernels import head, modulation, penalty, resampling
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
 from .kernels.conv_weight_grad import bias_grad, conv_weight_grad, weight_grad_product
@@ -55,6 +55,7 @@ def dense(layer: Layer) -> Layer:
 
 class TritonBackend:
     waits_on_launches = True
+    has_image_kernels = True
 
     batch_norm = staticmethod(normalisation.batch_norm)
     batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
@@ -62,6 +63,9 @@ class TritonBackend:
     critic_head_backward = staticmethod(head.critic_head_backward)
     generator_head = staticmethod(head.generator_head)
     generator_head_backward = staticmethod(head.generator_head_backward)
+    modulate = staticmethod(modulation.modulate)
+    modulate_backward = staticmethod(modulation.modulate_backward)
+    resample = staticmethod(resampling.resample)
     squared_norms = staticmethod(penalty.squared_norms)
     tangent_seed = staticmethod(penalty.tangent_seed)
 

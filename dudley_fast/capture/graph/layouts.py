@@ -10,6 +10,7 @@ from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
 from .effects import Effects
 from .nodes import call_of, example, is_tensor, op_name
+from .pieces import PIECES
 
 
 def eager_planar(node: Node) -> bool | None:
@@ -21,7 +22,7 @@ def eager_planar(node: Node) -> bool | None:
 
 
 def is_indifferent(node: Node, effects: Effects) -> bool:
-    if node.target is run_plan or op_name(node) == "size":
+    if node.target in (run_plan, *PIECES) or op_name(node) == "size":
         return True
     if not is_tensor(node) or effects.has_hidden_writes(node) or eager_planar(node) is None:
         return False
@@ -38,7 +39,7 @@ def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) ->
         if not is_tensor(node) or example(node).ndim < 3:
             continue
         particular = [user for user in node.users if not is_indifferent(user, effects)]
-        planar = eager_planar(node) is not False
+        planar = example(node).ndim != 4 or looks_planar(example(node))
         if node in results:
             if effects.has_hidden_writes(node) or len(particular) == len(node.users):
                 stored_planar.update([node] * planar)

@@ -13,8 +13,10 @@ from ..request import Finding, findings_so_far, wants_closed_form
 from .chains import find_chain
 from .closed_form import ClosedForm
 from .effects import Effects
+from .modulation import find_modulations
 from .regions import Region, find_region
 from .reports import Products
+from .resampling import find_resamplings
 from .rewriting import Rewriter
 from .runs import RunFinder
 from .tidying import skip_round_trips, tidy
@@ -59,16 +61,18 @@ class Program:
         inside = region.nodes if isinstance(region, Region) else frozenset()
         trunks = find_trunks(graph, effects)
         free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
+        pieces = find_resamplings(free, effects, inside) + find_modulations(free, effects, inside)
+        free = [node for node in free if not any(node in piece.nodes for piece in pieces)]
         runs = RunFinder(free, effects, inside).runs
-        products = Products(graph, runs, trunks)
+        products = Products(graph, runs, trunks, pieces)
         counts, fused = products.multiply_adds()
-        self.fuses, self.multiply_adds = bool(runs or trunks), (fused, sum(counts))
+        self.fuses, self.multiply_adds = bool(runs or trunks or pieces), (fused, sum(counts))
         # `explain` captures afresh.
         rows = [] if findings_so_far() is None else products.rows(effects, device)
 
         rewriter = Rewriter(root, graph, effects, inside)
         input_learns = any(type(each) is Tensor and each.requires_grad for each in inputs)
-        rewriter.rewrite(runs, trunks, input_learns)
+        rewriter.rewrite(runs, trunks, pieces, input_learns)
         self.forward = GraphModule(root, graph).forward
         self.chain = find_chain(root, graph, effects, returned)
         self.closed_form = None

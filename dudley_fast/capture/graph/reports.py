@@ -16,6 +16,7 @@ from .effects import Effects
 from .links import Link, as_link
 from .nodes import Call, call_of, example, module_path
 from .ops import Kind
+from .pieces import Piece, piece_backend_name, with_neighbours
 from .runs import Run
 from .trunks import Trunk
 
@@ -26,12 +27,14 @@ class Products(NamedTuple):
     graph: Graph
     runs: Sequence[Run]
     trunks: Sequence[Trunk]
+    pieces: Sequence[Piece]
 
     def each(self) -> Iterator[tuple[Node, Call, Any]]:
         """With the link or the trunk's block that takes it, or None."""
         fused: dict[Node, Any] = {link.nodes[0]: link for run in self.runs for link in run.links}
         for trunk in self.trunks:
             fused.update(zip(trunk.nodes[::3], trunk.blocks, strict=True))
+        fused.update((node, piece) for piece in self.pieces for node in piece.nodes)
         for node in self.graph.nodes:
             call = call_of(node)
             if call and (call.op.kind in (Kind.CONV, Kind.MATRIX) or call.op.name.endswith("mm")):
@@ -51,7 +54,11 @@ class Products(NamedTuple):
             if isinstance(fused, Link):
                 v, options = example(fused.v), map_arg(fused.options, example)
                 step = step_of(v, options, fused.slope, bool(fused.g), bool(fused.bias))
-                rows.append(report(step._replace(residual=fused.residual), v.ndim, fused.gain))
+                row = report(step._replace(residual=fused.residual), v.ndim, fused.gain)
+                rows.append(with_neighbours(row, node, fused.last, self.pieces))
+            elif isinstance(fused, Piece):
+                backend = piece_backend_name(y.device, y.dtype)
+                rows.append(LayerReport(path, f"{call.op.name} as a blur", None, backend))
             elif fused:
                 geometry, output_padding, slope, *_ = fused.step
                 row = report(ConvStep(geometry, slope, False, False, output_padding), 4)

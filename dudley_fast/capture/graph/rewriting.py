@@ -29,6 +29,7 @@ from .nodes import (
     set_arguments,
 )
 from .ops import Kind
+from .pieces import Piece, run_fixed
 from .runs import Run
 from .trunks import Trunk
 
@@ -56,7 +57,13 @@ class Rewriter:
         with graph.inserting_before():
             self.unit = graph.placeholder("dudley_fast_unit")
 
-    def rewrite(self, runs: Sequence[Run], trunks: Sequence[Trunk], from_outside: bool) -> None:
+    def rewrite(
+        self,
+        runs: Sequence[Run],
+        trunks: Sequence[Trunk],
+        pieces: Sequence[Piece],
+        from_outside: bool,
+    ) -> None:
         in_runs = {node for run in runs for node in run.nodes()}
         for node in list(self.graph.nodes):
             if node in self.region and node not in in_runs:
@@ -66,7 +73,10 @@ class Rewriter:
         for trunk in trunks:
             self.fuse_trunk(trunk)
         results = {node for fused in self.fused for node in fused.results}
-        planar = settle_layouts(self.graph, self.effects, results)
+        between = [node for node in map(self.fuse_piece, pieces) if node.target is not run_fixed]
+        planar = settle_layouts(self.graph, self.effects, results.union(between))
+        for node in between:
+            node.args = *node.args, node in planar
         for k, fused in enumerate(self.fused):
             fused.node.update_arg(0, self.plan(fused, planar, from_outside))
             self.share_weights(fused, self.fused[:k])
@@ -249,6 +259,15 @@ class Rewriter:
                     other.node.update_arg(4, self.call(other.node, SharedWeights))
                 fused.node.update_arg(4, other.node.args[4])
                 return
+
+    def fuse_piece(self, piece: Piece) -> Node:
+        """Its call still lacks its result's format."""
+        last, operands = piece.nodes[-1], list[Any](map_arg(piece.operands, self.current))
+        node = self.replace(last, piece.function, self.constant(last, piece.step), *operands)
+        for each in *reversed(piece.nodes), *piece.spare:
+            if not each.users:
+                self.graph.erase_node(each)
+        return node
 
     def fuse_trunk(self, trunk: Trunk) -> None:
         first, last = trunk.nodes[0], trunk.nodes[-1]

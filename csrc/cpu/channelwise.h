@@ -1,0 +1,53 @@
+// The kernels that treat each channel by itself. Each exists once for each number of lanes.
+#pragma once
+
+#include "kernels.h"
+
+namespace dudley::cpu {
+
+// y[o] is the sum over k of filter[k] * u[o * down + k - pad]. u[i * up] = x[i], and u is else 0.
+struct ResampledAxis {
+  Index inputs, outputs, taps, up, down, pad;
+};
+
+struct Resampling {
+  Index batch, channels;
+  ResampledAxis rows, columns;
+  bool replicates;  // x goes on past its ends with its first and last values
+  bool flipped;     // the filter is read backwards
+  bool planar_x, planar_y;
+};
+
+struct Taps {
+  const float* values;
+  Index channel_step, row_step, column_step;
+};
+
+template <int kWidth>
+void resample(const Resampling&, const float* x, Taps, float* y, int threads);
+
+// y = gain * leaky_relu(x * scale + noise + bias), on channels-last images.
+struct Modulation {
+  Index batch, pixels, channels;
+  Index bands;  // of each sample's pixels, which have a partial sum each
+  bool activates;
+  float slope, gain;
+};
+
+// The small operands, or their gradients, of which any may be null.
+struct Modulators {
+  float* scale;  // [sample][channel]; its gradient is [sample][band][channel]
+  float* noise;  // [sample][pixel]
+  float* bias;   // [channel]; its gradient is [sample][band][channel]
+};
+
+template <int kWidth>
+void modulate(const Modulation&, const float* x, Modulators, float* y, std::uint8_t* mask,
+              int threads);
+
+// `x` is read only for the scale's gradient, and `scale` only for `dx`, which may be null.
+template <int kWidth>
+void modulate_backward(const Modulation&, const float* dy, const std::uint8_t* mask, const float* x,
+                       const float* scale, float* dx, Modulators grads, int threads);
+
+}  // namespace dudley::cpu

@@ -1,0 +1,36 @@
+// Runs the kernels of channelwise.h on drawn shapes, in buffers of exactly their size, for the sanitizers.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "channelwise.h"
+
+using namespace dudley::cpu;
+using Floats = std::vector<float>;
+
+int main() {
+  std::mt19937 dice(0);
+  const auto from = [&](Index low, Index high) { return low + Index(dice() % (high - low + 1)); };
+  const auto flag = [&] { return dice() % 2 == 0; };
+  const auto axis = [&] {
+    return ResampledAxis{from(1, 40), from(1, 40), from(1, 7), from(1, 3), from(1, 3), from(-9, 9)};
+  };
+  int rounds = 0;
+  for (; rounds < 150; ++rounds) {
+    const Index batch = from(1, 3), channels = flag() ? 16 : from(1, 20), planes = batch * channels;
+    const Resampling r{batch, channels, axis(), axis(), flag(), flag(), flag(), flag()};
+    const Index pixels = r.rows.inputs * r.columns.inputs, length = r.rows.taps * r.columns.taps;
+    Floats x(planes * pixels), y(planes * r.rows.outputs * r.columns.outputs), f(channels * length);
+    resample<DUDLEY_LANES>(r, x.data(), {f.data(), length, r.columns.taps, 1}, y.data(), 2);
+
+    const Modulation m{batch, pixels, channels, from(1, 3), true, 0.2, 2};
+    Floats z(x.size()), scale(planes), noise(batch * pixels), bias(channels);
+    Floats d_scale(planes * m.bands), d_bias(planes * m.bands);
+    std::vector<std::uint8_t> mask(x.size());
+    modulate<DUDLEY_LANES>(m, x.data(), {scale.data(), noise.data(), bias.data()}, z.data(),
+                           mask.data(), 2);
+    modulate_backward<DUDLEY_LANES>(m, z.data(), mask.data(), x.data(), scale.data(), z.data(),
+                                    {d_scale.data(), noise.data(), d_bias.data()}, 2);
+  }
+  std::printf("%d\n", rounds);
+}
