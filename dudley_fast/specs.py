@@ -44,7 +44,7 @@ class Epilogue(NamedTuple):
     mask: Tensor | None = None  # a mask kept earlier; without one, the values' own signs
     keep_mask: bool = False
     written: bool = False  # the values may be overwritten while that mask is still needed
-    late_addend: Tensor | None = None  # channels-last
+    late_addend: Tensor | None = None  # like `addend`
     moments: bool = False  # sum the values, and their products with `partner`, by channel
     partner: Tensor | None = None  # channels-last; the values themselves when absent
     planar: bool = False

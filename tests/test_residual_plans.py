@@ -102,3 +102,12 @@ def test_the_gpu_kernels_take_all_of_it_in_their_epilogues(seed, use, device, la
     assert len(model.plan.residual_readers) > 1
     model.check(use, 1e-4, calls=1)
     assert launches.count("epilogue") == (1 if use == "first order" else 2)  # the first activation
+
+
+def test_a_residual_of_few_channels_takes_a_planar_gradient(device, launches):
+    step = ConvStep(Geometry(3, 3, 3, 3, 1, 1, 1, 1), None, False, False, residual=SOURCE)
+    x, weight, dy = (torch.randn(3, 3, 3, 3, device=device, requires_grad=True) for _ in range(3))
+    (y,) = dispatch.run_plan(plan_of((step,), (Output(0),)), x, [weight])
+    truths = plain.grads(x + F.conv2d(x, weight, padding=1), [x, weight], dy)
+    plain.assert_close(plain.grads(y, [x, weight], dy), truths, 1e-5)
+    assert "conv_input_grad" in launches

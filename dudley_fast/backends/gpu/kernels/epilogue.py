@@ -289,7 +289,7 @@ def allocate(
         epilogue.partner,
         blank_images(source, shape, planar=True) if epilogue.planar_copy else None,
         blank_images(source, shape, planar=False) if epilogue.keep_sum else None,
-        epilogue.late_addend,
+        None if epilogue.late_addend is None else channels_last(epilogue.late_addend),
     )
 
 
