@@ -84,6 +84,22 @@ def test_gradcheck_and_gradgradcheck(op, x_shape, v_shape, options):
     assert gradgradcheck(function, inputs)
 
 
+@pytest.mark.parametrize("learning_input", [False, True])
+def test_a_weight_that_dwarfs_its_output_scales_the_images_instead(learning_input):
+    layer = cases.shaken(df.WNConv1d(128, 128, 5, negative_slope=0.1)).double()
+    x = torch.randn(2, 128, 9, dtype=torch.float64, requires_grad=learning_input)
+    y, truth = layer(x), plain.twin(layer)(x)
+    weights = [t for t in y.grad_fn.saved_tensors if t.numel() == layer.weight_v.numel()]
+    assert [t.data_ptr() == layer.weight_v.data_ptr() for t in weights] == [not learning_input]
+    plain.assert_close([y], [truth])
+    chain = df.accelerate(nn.Sequential(nn.Conv1d(128, 128, 1), layer).double())
+    values, truths = (
+        plain.grads(model(x).sin().sum(), model.parameters())
+        for model in (chain, plain.twin(chain))
+    )
+    plain.assert_close(values, truths)
+
+
 def test_a_lone_channels_last_sample_with_an_odd_batch_stride():
     layer = df.WNConv2d(15, 3, 3, groups=3).double()
     x = torch.randn(1, 15, 4, 4, dtype=torch.float64, requires_grad=True)

@@ -1,6 +1,7 @@
 """The library's schedule on PyTorch's own ops. It serves every device and dtype."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ...plan.resampling import Resampling
 from ...specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
 from ..interface import Backend, Filters
 from . import convs, resampling
-from .weights import layer_grads, prepared_weight
+from .weights import ScaledLater, layer_grads, prepared_weight, scaled_later
 
 
 def by_sample(factors: Tensor) -> Tensor:
@@ -72,17 +73,27 @@ def converting_pays(sizes: Sizes) -> bool:
     return len(sizes.geometries) > 1 and sizes.activations > sizes.weights
 
 
+def outweighs_its_output(geometry: Geometry, shape: Sequence[int]) -> bool:
+    pixels = shape[0] * math.prod(geometry.output_size((shape[2], shape[3])))
+    return geometry.filter_length > 4 * pixels and math.prod(geometry.weight_shape) >= 2**16
+
+
 class AtenBackend:
     """With `planar`, a layer runs as eager's would on NCHW tensors: nothing is repacked."""
 
     waits_on_launches = False
     has_image_kernels = False
 
-    def __init__(self, planar: bool = False) -> None:
-        self.planar = planar
+    def __init__(self, planar: bool = False, heavy: Collection[Geometry] = ()) -> None:
+        self.planar, self.heavy = planar, heavy
 
     def for_plan(self, sizes: Sizes) -> Backend:
-        return AtenBackend(planar=True) if sizes.all_planar and not converting_pays(sizes) else self
+        if not sizes.all_planar or converting_pays(sizes):
+            return self
+        pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
+        return AtenBackend(
+            True, {each for each, shape in pairs if outweighs_its_output(each, shape)}
+        )
 
     def fuses_critic_head(self, real: Tensor, fake: Tensor, r1: Tensor | None) -> bool:
         return False
@@ -91,7 +102,11 @@ class AtenBackend:
         return False
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
-        return [prepared_weight(layer, dtype, self.planar) for layer in layers]
+        return [
+            (layer.geometry in self.heavy and scaled_later(layer, dtype))
+            or prepared_weight(layer, dtype, self.planar)
+            for layer in layers
+        ]
 
     def project(
         self, layers: Sequence[Layer], partials: Sequence[PartialGrads]
@@ -102,7 +117,7 @@ class AtenBackend:
         return x.contiguous(memory_format=memory_format(self.planar))
 
     def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
-        return filters
+        return self.weight_of(filters)
 
     def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
         return filters
@@ -111,10 +126,15 @@ class AtenBackend:
         return bias.clone()
 
     def weight_of(self, filters: Filters) -> Tensor:
+        if isinstance(filters, ScaledLater):
+            return filters.v * filters.scales.view(-1, 1, 1, 1)
         weight: Tensor = filters
         return weight
 
     def conv(self, x: Tensor, filters: Filters, geometry: Geometry, epilogue: Epilogue) -> Result:
+        if isinstance(filters, ScaledLater):
+            values = convs.conv(x, filters.v, None, geometry, self.planar).mul_(filters.scales)
+            return finish(values, epilogue, self.planar)
         bias = None
         if epilogue.bias is not None and epilogue.sample_scale is None:
             bias, epilogue = epilogue.bias.to(x.dtype), epilogue._replace(bias=None)
@@ -123,6 +143,8 @@ class AtenBackend:
     def input_grad(
         self, dy: Tensor, filters: Filters, geometry: Geometry, size: Size, epilogue: Epilogue
     ) -> Result:
+        if isinstance(filters, ScaledLater):
+            dy, filters = dy * filters.scales, filters.v
         values = convs.input_grad(dy, filters, geometry, size, self.planar)
         return finish(values, epilogue, self.planar)
 

@@ -1,5 +1,7 @@
 """Weight norm and its gradient on PyTorch's own ops, in as few passes as they allow."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,21 @@ def filter_norms(v: Tensor) -> Tensor:
     wide = torch.promote_types(v.dtype, torch.float32)
     norms = torch.linalg.vector_norm(v, dim=(1, 2, 3), keepdim=True, dtype=wide)
     return torch.threshold_(norms, torch.finfo(wide).tiny ** 0.5, 1)
+
+
+class ScaledLater(NamedTuple):
+    """A normalised weight that is never written out: the images are scaled in its place."""
+
+    v: Tensor
+    scales: Tensor  # (1, filters, 1, 1)
+
+
+def scaled_later(layer: Layer, dtype: torch.dtype) -> ScaledLater | None:
+    """Not in half precision, whose range the unscaled sums could pass."""
+    if layer.g is None or layer.v.dtype != dtype or dtype.itemsize < 4:
+        return None
+    v = layer.v.detach().reshape(layer.geometry.weight_shape).contiguous()
+    return ScaledLater(v, (layer.g.reshape(-1, 1, 1, 1) / filter_norms(v)).view(1, -1, 1, 1))
 
 
 def prepared_weight(layer: Layer, dtype: torch.dtype, planar: bool = False) -> Tensor:
