@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 import dudley_fast as df
+from dudley_fast.binding import forget_bindings
 
 from .markdown import markdown
 
@@ -48,12 +49,14 @@ def launch_costs(
                 name += f" {shape.in_channels}-{shape.out_channels}"
                 outputs = named["batch"] * named["out_h"] * named["out_w"] * shape.out_channels
                 flop = 2 * outputs * shape.filter_length
-            size = sum(value.nbytes for value in tree_leaves(args) if isinstance(value, Tensor))
+            tensors = {value for value in tree_leaves(args) if isinstance(value, Tensor)}
+            size = sum(tensor.nbytes for tensor in tensors)
             floor = max(flop / FLOP_A_SECOND[dtype], size / BYTES_A_SECOND)
             costs[name].update(launches=1, flop=flop, bytes=size, floor=floor)
 
         return launch
 
+    forget_bindings()  # a pass that comes again is recorded, which takes a driver
     with mock.patch.object(KernelInterface, "__getitem__", record), df.use_backend("triton"):
         work(dtype)
     return costs

@@ -132,6 +132,7 @@ has_global_hooks = nn.modules.module._has_any_global_hook
 
 # The methods that a module's call passes through, and others that a subclass may take over.
 CALL_WITH_HOOKS, CONV_FORWARD = "_call_impl", "_conv_forward"
+INSTANCE_NORM_FORWARD = "_apply_instance_norm"
 LOAD_STATE, REPLICATE = "_load_from_state_dict", "_replicate_for_data_parallel"
 # Torch calls this in place of a module's hooks and `forward`, and leaves it out of copies.
 CALL_OVERRIDE = "_compiled_call_impl"

@@ -12,7 +12,7 @@ from . import _torch
 from .layout import is_channels_last, span_in_bytes
 from .plan.geometry import Geometry, Size
 from .plan.steps import ConvStep
-from .specs import Bound, Layer, Norm, Objective, Upsampler
+from .specs import Bound, Layer, Norm, Normalisation, Objective, Upsampler
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 BOUNDS = ("linear", "tanh", "softplus", None)
@@ -190,13 +190,33 @@ def suit_trunk(x: Tensor, blocks: Sequence[Upsampler]) -> bool:
         if not fits or geometry.output_size(after) != size or weight.ndim != 4:
             return False
         channels, size = geometry.in_channels, after
-        if norm is not None:
-            forms = [(each.shape, each.dtype, each.device) for each in norm[:5]]
-            expected = [((channels,), weight.dtype, x.device)] * 4 + [((), torch.int64, x.device)]
-            is_dense = all(each.is_contiguous() for each in norm[:4])
-            if forms != expected or not is_dense or norm.eps <= 0 or len(x) * math.prod(size) < 2:
-                return False
+        if norm is not None and not suits_norm(x, (len(x), channels, *size), norm):
+            return False
     return x.numel() > 0
+
+
+def suits_norm(x: Tensor, shape: Sequence[int], norm: Normalisation) -> bool:
+    """The same for values of `shape`, with the dtype and device of `x`."""
+    step, vectors = norm.step, [each for each in norm[1:5] if each is not None]
+    if x.dtype not in FLOAT_DTYPES or 0 in shape or not step.eps > 0:
+        return False
+    if step.groups is not None and (step.groups < 1 or shape[1] % step.groups):
+        return False
+    dtypes = {each.dtype for each in vectors}
+    running = [each for each in norm[3:5] if each is not None]
+    _, rows, channels, width = step.sets_of(shape)
+    counter = norm.batches
+    return (
+        (dtypes <= {x.dtype} or dtypes == {torch.promote_types(x.dtype, torch.float32)})
+        and all(
+            (v.shape, v.device) == ((channels,), x.device) and v.is_contiguous() for v in vectors
+        )
+        and (len(running) == 2 or not (running or step.frozen))
+        and not any(each.requires_grad for each in running)
+        and (step.frozen or rows * width > 1)
+        and (counter is None or (counter.shape, counter.dtype) == ((), torch.int64))
+        and (counter is None or counter.device == x.device)
+    )
 
 
 def scores(name: str, value: Tensor) -> None:

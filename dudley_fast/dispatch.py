@@ -10,6 +10,7 @@ from .autograd.engine import autocast_dtype
 from .autograd.library import stack_of_ops
 from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
 from .autograd.loss_scale import LossScale
+from .autograd.normalisation import NormPasses, apply_normalise
 from .autograd.passes import Passes, layers_of
 from .autograd.stack import Forward, SharedWeights, apply_stack
 from .autograd.upsampling import Trunk, apply_upsampling
@@ -18,11 +19,18 @@ from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
 from .backends import backend_for, forced_name
 from .binding import Binding, Bindings
 from .layout import as_images, from_images, image_size, looks_planar, memory_format
-from .plan.plans import Plan
+from .plan.plans import Output, Plan, plan_of
 from .plan.steps import ConvStep, UpsamplingStep
-from .specs import Layer
+from .specs import Epilogue, Layer, Normalisation
 
-__all__ = ["SharedWeights", "is_traced", "run_plan", "run_trunk", "scores_and_r1_of_plan"]
+__all__ = [
+    "SharedWeights",
+    "is_traced",
+    "run_norm",
+    "run_plan",
+    "run_trunk",
+    "scores_and_r1_of_plan",
+]
 
 FORWARD_PASSES = Bindings(2048)
 
@@ -150,6 +158,29 @@ def scores_and_r1_of_plan(
     return selected(scores) if plan.steps[-1].slope == 0 else scores, r1
 
 
+def run_norm(x: Tensor, norm: Normalisation, planar: bool, written: bool = True) -> Tensor:
+    """For an x of 2, 3 or 4 dimensions. `planar` and `written` are as in a plan's `Output`."""
+    step, weight, bias = norm[:3]
+    if step.kind == "group" and not x.is_cpu and autocast_dtype(x):  # the one that autocast widens
+        weight, bias = (None if each is None else each.float() for each in (weight, bias))
+        x, norm = x.float(), Normalisation(step, weight, bias)
+    affine = [each for each in (weight, bias) if each is not None]
+    running = [each for each in norm[3:] if each is not None]
+    tensors, records = (x, *affine, *running), torch.is_grad_enabled()
+    given = weight is None, bias is None, norm.running_mean is None, len(running)
+    key = step, x.shape, given, planar, written, records, forced_name.get()
+    if (binding := FORWARD_PASSES.find(key, tensors)) is None:
+        if not (checks.in_plain_memory(tensors) and checks.suits_norm(x, x.shape, norm)):
+            y = as_images(reference.stock_normalised(x, norm))
+            return from_images(y.contiguous(memory_format=memory_format(planar)), x.ndim)
+        records = records and any(tensor.requires_grad for tensor in tensors)
+        ending = Epilogue(planar=planar and x.ndim > 2, written=written)
+        work = NormPasses(backend_for(x), x, norm, ending, records)
+        binding = FORWARD_PASSES.add(key, tensors, work)
+    result: Tensor = apply_normalise(binding, running, x, *affine)
+    return result
+
+
 def run_trunk(
     steps: tuple[UpsamplingStep, ...],
     x: Tensor,
@@ -169,6 +200,16 @@ def run_trunk(
             checks.operands(x, block.layer, casts)
         if not (checks.in_plain_memory(tensors) and checks.suit_trunk(x, blocks)):
             return reference.upsample(x, blocks, updates_statistics=True)
-        binding = FORWARD_PASSES.add(key, tensors, trunk)
+        binding = FORWARD_PASSES.add(
+            key, tensors, trunk if trunk.is_worth_it(len(x), blocks) else None
+        )
+    if binding.work is None:
+        blocks = Trunk(steps, backend_for(x), planar, records).blocks(*tensors)
+        for step, (layer, _, norm) in zip(steps, blocks, strict=True):
+            conv = ConvStep(step.geometry, None, False, False, step.output_padding)
+            plan = plan_of((conv,), (Output(0, planar=planar and norm is None),))
+            (x,) = run_plan(plan, x, [layer.v])
+            x = x if norm is None else run_norm(x, norm, planar=False, written=False)
+        return x
     y: Tensor = apply_upsampling(binding, statistics, x, *parameters)
     return y

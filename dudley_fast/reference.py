@@ -11,7 +11,7 @@ from torch import Tensor
 from .plan.geometry import Size
 from .plan.resampling import Resampling
 from .plan.steps import Modulation
-from .specs import Bound, CriticTerms, Layer, Objective, Upsampler
+from .specs import Bound, CriticTerms, Layer, Normalisation, Objective, Upsampler
 
 
 def widened(x: Tensor) -> Tensor:
@@ -83,16 +83,41 @@ def step(x: Tensor, layer: Layer, output_padding: Size | None) -> Tensor:
     return activated(F.conv_transpose2d(x, weight, bias, *options), slope)
 
 
+def normalised(x: Tensor, norm: Normalisation) -> Tensor:
+    """Written out, since torch's BatchNorm has a wrong third derivative. It updates nothing."""
+    step, (sets, _, channels, width) = norm.step, norm.step.sets_of(x.shape)
+    grouped = widened(x).reshape(sets, len(x) // sets, channels // width, width, -1)
+    weight, bias, mean, variance = (
+        None if each is None else widened(each).reshape(-1, width, 1) for each in norm[1:5]
+    )
+    if not step.frozen:
+        variance, mean = torch.var_mean(grouped, (1, 3, 4), correction=0, keepdim=True)
+    assert mean is not None
+    assert variance is not None
+    y = (grouped - mean) * (variance + step.eps).rsqrt()
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    return activated(y.reshape(x.shape).to(x.dtype), step.slope)
+
+
+def stock_normalised(x: Tensor, norm: Normalisation) -> Tensor:
+    """By torch's own functions, with their errors and their updates."""
+    step, weight, bias, mean, variance, batches = norm
+    if step.kind == "group":
+        return activated(F.group_norm(x, step.groups or 0, weight, bias, step.eps), step.slope)
+    count = None if batches is None else batches.add_(1)
+    momentum = 1 / float(cast(Tensor, count)) if step.momentum is None else step.momentum
+    function = F.batch_norm if step.kind == "batch" else F.instance_norm
+    y = function(x, mean, variance, weight, bias, not step.frozen, momentum, step.eps)
+    return activated(y, step.slope)
+
+
 def upsample(x: Tensor, blocks: Sequence[Upsampler], updates_statistics: bool = False) -> Tensor:
     for layer, size, norm in blocks:
         least = layer.geometry.transposed_size((x.shape[2], x.shape[3]), (0, 0))
-        x = step(x, layer._replace(slope=None), (size[0] - least[0], size[1] - least[1]))
+        x = step(x, layer, (size[0] - least[0], size[1] - least[1]))
         if norm is not None:
-            mean, variance = norm[2:4] if updates_statistics else (None, None)
-            x = F.batch_norm(x, mean, variance, *norm[:2], True, norm.momentum, norm.eps)
-            if updates_statistics:
-                norm.batches.add_(1)
-        x = activated(x, layer.slope)
+            x = stock_normalised(x, norm) if updates_statistics else normalised(x, norm)
     return x
 
 

@@ -1,10 +1,11 @@
 """The records that pass between the levels of the library."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from .plan.geometry import Geometry, Size
+from .plan.normalisation import NormStep
 
 Bound = Literal["linear", "tanh", "softplus"] | None
 Norm = Literal["rms", "l2"]
@@ -60,19 +61,24 @@ class Result(NamedTuple):
 
 
 class Normalisation(NamedTuple):
-    """A BatchNorm in training mode."""
+    step: NormStep
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches: Tensor | None = None  # counts the updates of a BatchNorm's running statistics
 
-    weight: Tensor
-    bias: Tensor
-    running_mean: Tensor
-    running_var: Tensor
-    batches: Tensor
-    momentum: float
-    eps: float
+
+class Normalised(NamedTuple):
+    """What a normalisation keeps for its derivatives."""
+
+    x: Tensor
+    mask: Tensor | None  # None also where the back end finds the mask from the rest
+    statistics: Any  # in the back end's own format
 
 
 class Upsampler(NamedTuple):
-    """The input gradient of `layer`'s conv, of `size`; then `norm`, and then `layer`'s slope."""
+    """The input gradient of `layer`'s conv, of `size`, and then `norm`."""
 
     layer: Layer
     size: Size

@@ -92,14 +92,19 @@ def odd_generator():
 @pytest.mark.parametrize(
     ("make", "shape"), [(cases.tiny_generator, (3, 5)), (odd_generator, (1, 4, 2, 3))]
 )
-def test_a_generators_trunk_is_fused_and_matches_pytorch(make, shape):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_generators_trunk_is_fused_and_matches_pytorch(make, shape, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("dudley_fast.autograd.upsampling.MOST_VALUES_AS_ONE", 0)
     generator = make().double()
     for parameter in generator.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.3)
     twin, noise = plain.twin(generator), torch.randn(shape, dtype=torch.float64, requires_grad=True)
     for training in (True, True, False):
         images, truth = generator.train(training)(noise), twin.train(training)(noise)
-        assert ("Upsampling" in cases.graph_nodes(images)) == training
+        assert ("Upsampling" if training and not is_large else "Normalise") in cases.graph_nodes(
+            images
+        )
         assert images.stride() == truth.stride()
         plain.assert_close(
             [images, *plain.grads(images.sin().sum(), [noise, *generator.parameters()])],

@@ -29,6 +29,7 @@ def test_each_family_matches_eager_at_several_batch_sizes(name):
         nodes = compare(fast, twin, images(batch, shape))
         assert "Stack" in nodes
         assert "Convolution" not in " ".join(nodes)
+        assert ("NormGradient" in nodes) == name.startswith(("DCGAN", "PatchGAN"))
         assert ("Slopes" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation"))
 
 
@@ -430,5 +431,5 @@ def test_a_generators_trunk_is_fused_inside_a_module(reads_statistics):
     fast, twin = pair(WrappedGenerator(reads_statistics))
     for batch in (4, 3):
         assert ("Upsampling" in compare(fast, twin, images(batch, (5,)))) != reads_statistics
-    assert ("BatchNorm" in df.explain(fast, images(4, (5,))).layers[1].work) != reads_statistics
+    assert "BatchNorm" in df.explain(fast, images(4, (5,))).layers[1].work
     assert "Upsampling" not in compare(fast.eval(), twin.eval(), images(4, (5,)))

@@ -91,7 +91,7 @@ def test_both_steps_of_a_gan_on_the_cpu_kernels(unbound):
 def test_the_same_on_the_gpu_kernels(device, native, launches, unbound):
     step = whole_step(cases.tiny_critic().to(device), cases.tiny_generator().to(device))
     assert_replayed_alike(step, lambda: torch.randn(2, 3, 8, 8, device=device), unbound)
-    assert {"conv_weight_grad", "batch_norm_backward", "critic_head"} <= set(launches)
+    assert {"conv_weight_grad", "normalise_backward", "critic_head"} <= set(launches)
 
 
 @pytest.mark.parametrize(

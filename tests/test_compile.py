@@ -119,6 +119,11 @@ def test_hoppers_tiles_have_lean_loops(arithmetic, weight_grad_limit, triton_fol
             assert 2 * (kernel["shared"] + 1024) <= HOPPER_SHARED
 
 
+def test_the_normalisations_compile(triton_folder):
+    names = {k["name"] for k in compile_report(90, "norms", "bf16", triton_folder)["kernels"]}
+    assert {"norm_sums_kernel", "normalise_tangent_kernel"} < names
+
+
 def test_every_tile_compiles_without_tensor_cores():
     assert len(convs_in(compile_report(90, "tiles", "ieee"))) >= 6
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dudley_fast as df
-from dudley_fast.backends.gpu.kernels import batch_norm
+from dudley_fast.backends.gpu.kernels import normalisation
 from dudley_fast.train import Trainer
 
 from .support import cases, plain
@@ -45,7 +45,7 @@ def test_a_training_iteration_on_triton(device, launches):
     check_iteration(device)
     assert set(launches) == {
         *("conv_forward", "conv_input_grad", "conv_weight_grad", "squared_norms", "tangent_seed"),
-        *("weight_norm", "weight_norm_backward", "batch_norm", "batch_norm_backward"),
+        *("weight_norm", "weight_norm_backward", "normalise", "normalise_backward"),
         *("critic_head", "critic_head_backward", "generator_head", "generator_head_backward"),
     }
     assert (
@@ -109,8 +109,8 @@ def test_layers_to_the_second_order_on_strided_input(make, make_input, device, l
 
 @pytest.mark.parametrize("max_parts", [1024, 1])
 def test_batch_norm_over_several_tiles_and_a_large_mean(max_parts, device, launches, monkeypatch):
-    monkeypatch.setattr(batch_norm, "MAX_PARTS", max_parts)
-    monkeypatch.setattr(batch_norm, "FULL_GRID", 1 if max_parts == 1 else 132)
+    monkeypatch.setattr(normalisation, "MAX_PARTS", max_parts)
+    monkeypatch.setattr(normalisation, "FULL_GRID", 1 if max_parts == 1 else 132)
     convs = [nn.ConvTranspose2d(2, 17, 1, bias=False), nn.ConvTranspose2d(17, 2, 1, bias=False)]
     generator = df.accelerate(
         nn.Sequential(convs[0], nn.BatchNorm2d(17), nn.LeakyReLU(0.9), convs[1])
@@ -125,7 +125,7 @@ def test_batch_norm_over_several_tiles_and_a_large_mean(max_parts, device, launc
         plain.grads(truth, [x, *twin[1].parameters()], seed.double()),
         tolerance=3e-3,  # the mean takes eight bits of z, so a few activations flip
     )
-    assert {"batch_norm", "batch_norm_backward"} <= set(launches)
+    assert {"normalise", "normalise_backward"} <= set(launches)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -141,7 +141,7 @@ def test_the_generator_under_autocast(dtype, device, launches):
     plain.assert_within_twice(*zip(*errors, strict=True))
     grads = plain.grads(outputs[0].float().square().sum(), generator.parameters())
     assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in grads)
-    assert "batch_norm_backward" in launches
+    assert "normalise_backward" in launches
 
 
 def test_results_repeat_bit_for_bit_and_backward_stays_on_its_back_end(device, launches):

@@ -23,6 +23,10 @@ FAMILIES: dict[str, tuple[Callable[[int], nn.Module], tuple[int, ...]]] = {
     "EnCodec STFT": (lambda shrink: SpectrogramCritic(512 // shrink, shrink), (1, 12000)),
     "DCGAN": (lambda shrink: BatchNormCritic(False, shrink), (3, 64, 64)),
     "PatchGAN": (lambda shrink: BatchNormCritic(True, shrink), (3, 64, 64)),
+    "PatchGAN, InstanceNorm": (
+        lambda shrink: BatchNormCritic(True, shrink, nn.InstanceNorm2d),
+        (3, 64, 64),
+    ),
     "StyleGAN2": (lambda shrink: StyleCritic(True, shrink), (3, 32, 32)),
     "StyleGAN2, no deviation": (lambda shrink: StyleCritic(False, shrink), (3, 32, 32)),
     "R3GAN": (ResidualCritic, (3, 32, 32)),

@@ -12,13 +12,15 @@ from dudley_fast.models.stylegan2 import Blur, ResidualBlock, ScaledLayer
 class BatchNormCritic(nn.Module):
     """DCGAN's for 64 x 64 images, or with `patches` PatchGAN's."""
 
-    def __init__(self, patches: bool = False, shrink: int = 1) -> None:
+    def __init__(
+        self, patches: bool = False, shrink: int = 1, norm: type[nn.Module] = nn.BatchNorm2d
+    ) -> None:
         super().__init__()
         widths = [width // shrink for width in (64, 128, 256, 512)]
         layers = [nn.Conv2d(3, widths[0], 4, 2, 1, bias=patches), nn.LeakyReLU(0.2, inplace=True)]
         for a, b in pairwise(widths):
             conv = nn.Conv2d(a, b, 4, 1 if patches and b == widths[-1] else 2, 1, bias=False)
-            layers += [conv, nn.BatchNorm2d(b), nn.LeakyReLU(0.2, inplace=True)]
+            layers += [conv, norm(b), nn.LeakyReLU(0.2, inplace=True)]
         last = nn.Conv2d(widths[-1], 1, 4, padding=int(patches), bias=patches)
         self.main = nn.Sequential(*layers, last)
 

@@ -3,6 +3,7 @@
 #include "channelwise_bindings.h"
 #include "head.h"
 #include "kernels.h"
+#include "norm_bindings.h"
 #include "pages.h"
 
 namespace py = pybind11;
@@ -73,4 +74,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("prefer_huge_pages",
              [](Pointer start, std::size_t size) { prefer_huge_pages(start, size); });
   module.attr("builds") = builds(module);
+  define_norms(module);
 }

@@ -3,6 +3,7 @@
 A transposed conv is a conv's input gradient, so this runs the critic's kernels in other roles.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,17 @@ from .. import _torch, reference
 from ..backends import Backend
 from ..binding import Binding
 from ..layout import looks_planar
+from ..plan.normalisation import NormStep
 from ..plan.steps import UpsamplingStep
 from ..specs import Epilogue, Layer, Normalisation, Upsampler
 from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
 from .saved import bound_backward, keep, opened, recalled
 
 STATISTICS = 3  # a BatchNorm's running mean, running variance and count
+
+# One Function frees nothing until its backward pass is over. Where launches cost little, a trunk
+# with more values than this between its layers is better run layer by layer.
+MOST_VALUES_AS_ONE = 2**18
 
 
 class Trunk:
@@ -40,24 +46,29 @@ class Trunk:
         for k, (geometry, output_padding, slope, momentum, eps) in enumerate(self.steps):
             size, norm = geometry.transposed_size(size, output_padding), None
             if k < count - 1:
-                own = statistics[STATISTICS * k : STATISTICS * (k + 1)] or (None,) * STATISTICS
-                norm = Normalisation._make((*affines[2 * k : 2 * k + 2], *own, momentum, eps))
-            blocks.append(Upsampler(Layer(geometry, slope, operands[k]), size, norm))
+                step = NormStep("batch", eps, momentum, slope)
+                own = statistics[STATISTICS * k : STATISTICS * (k + 1)]
+                norm = Normalisation(step, *affines[2 * k : 2 * k + 2], *own)
+            blocks.append(Upsampler(Layer(geometry, None, operands[k]), size, norm))
         return blocks
+
+    def is_worth_it(self, batch: int, blocks: Sequence[Upsampler]) -> bool:
+        values = sum(layer.geometry.in_channels * math.prod(size) for layer, size, _ in blocks[:-1])
+        return self.backend.waits_on_launches or batch * values <= MOST_VALUES_AS_ONE
 
     def __call__(self, *operands: Tensor) -> tuple[Any, list[Any]]:
         backend, blocks, y, stages = self.backend, self.blocks(*operands), operands[0], []
         all_filters = backend.prepare([block.layer for block in blocks], y.dtype)
         for (layer, size, norm), filters in zip(blocks, all_filters, strict=True):
-            source, mask, statistics = y, None, None
+            source, kept = y, None
             epilogue = Epilogue(moments=True) if norm else Epilogue(planar=self.planar)
             z = backend.input_grad(source, filters, layer.geometry, size, epilogue)
             y = z.values
             if norm:
-                activation = Epilogue(slope=layer.slope, keep_mask=self.records)
-                (y, mask, *_), statistics = backend.batch_norm(z, norm, activation)
+                activation = Epilogue(slope=norm.step.slope, keep_mask=self.records)
+                y, kept = backend.normalise(z, norm, activation)
             if self.records:
-                stages.append((source, filters, z.values if norm else None, mask, statistics))
+                stages.append((source, filters, kept))
         return y, [(operands[: self.learning], stages)] if self.records else []
 
     def backward(
@@ -72,10 +83,12 @@ class Trunk:
             if wanted[1 + k]:
                 partials[k] = backend.weight_grad(dz, source, geometry, with_bias=False)
             if k > 0 and (norm := blocks[k - 1].norm):
-                slope, (z, mask, statistics) = blocks[k - 1].layer.slope, stages[k - 1][2:]
-                gating = Epilogue(slope=slope, mask=mask, moments=True, partner=z)
-                gated = backend.conv(dz, filters, geometry, gating)
-                dz, *d_affine = backend.batch_norm_backward(gated, z, statistics, norm.weight)
+                (z, mask, _), step = (kept := stages[k - 1][2]), norm.step
+                gating = Epilogue(slope=step.slope, mask=mask, moments=True, partner=z)
+                dy = backend.conv(dz, filters, geometry, Epilogue() if mask is None else gating)
+                dz, *d_affine = backend.normalise_backward(
+                    dy, kept._replace(mask=None), step, operands[len(blocks) + 2 * k - 2].dtype
+                )
                 d_affines[:0] = d_affine
             elif wanted[0]:
                 dx = backend.conv(

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..plan.geometry import Geometry, Size
+from ..plan.normalisation import NormStep
 from ..plan.plans import Sizes
 from ..plan.resampling import Resampling
-from ..specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
+from ..specs import Epilogue, Layer, LayerGrads, Normalisation, Normalised, PartialGrads, Result
 
 Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that only its maker reads
 
@@ -81,15 +82,20 @@ class Backend(Protocol):
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         """`dy` times `slope` where `mask` is off. A slope of 0 selects."""
 
-    def batch_norm(
-        self, z: Result, norm: Normalisation, epilogue: Epilogue
-    ) -> tuple[Result, Tensor]:
-        """Also updates the running statistics, and returns the batch's for the backward pass."""
+    def normalise(
+        self, source: Result, norm: Normalisation, epilogue: Epilogue
+    ) -> tuple[Tensor, Normalised]:
+        """Also updates any running statistics. `epilogue` has the step's slope, and no bias."""
 
-    def batch_norm_backward(
-        self, dy: Result, z: Tensor, statistics: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `z`, of the weight and of the bias."""
+    def normalise_backward(
+        self, dy: Result, kept: Normalised, step: NormStep, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any, Any]:
+        """The gradient of x, and in `dtype`, if there is one, those of the weight and the bias."""
+
+    def normalise_tangent(
+        self, u: Tensor, dy: Tensor, kept: Normalised, step: NormStep, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Tensor, Any, Any]:
+        """For a gradient `u` of that of x: the gradient of `dy`, and then the same three."""
 
     def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
         """Blur and resampling, from any layout."""

@@ -25,12 +25,20 @@ INPUT_DIMENSIONS: dict[type, int] = {
     **dict.fromkeys((nn.Conv2d, nn.ConvTranspose2d, WNConv2d, WNConvTranspose2d), 4),
 }
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
-METHODS = ("__call__", _torch.CALL_WITH_HOOKS, "forward", _torch.CONV_FORWARD)
+METHODS = (
+    "__call__",
+    _torch.CALL_WITH_HOOKS,
+    "forward",
+    _torch.CONV_FORWARD,
+    _torch.INSTANCE_NORM_FORWARD,
+)
 # The functions that stock modules call by name, and that a patch may therefore replace.
 FUNCTIONS: dict[type, tuple[Any, str]] = {
     nn.ConvTranspose1d: (F, "conv_transpose1d"),
     nn.ConvTranspose2d: (F, "conv_transpose2d"),
-    nn.BatchNorm2d: (F, "batch_norm"),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d), (F, "batch_norm")),
+    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d), (F, "instance_norm")),
+    nn.GroupNorm: (F, "group_norm"),
     nn.ReLU: (F, "relu"),
     nn.LeakyReLU: (F, "leaky_relu"),
     nn.Dropout: (F, "dropout"),

@@ -218,6 +218,11 @@ OTHERS = [
     "x + (x.var(0, unbiased=False) + 0.1).sqrt().mean()",
     "F.batch_norm(x, None, None, {bias}, {bias}, True, eps=0.1)",
     "F.instance_norm(x, eps=0.1)",
+    "F.relu(F.group_norm({conv}(x), 1, {bias}, eps=0.1), inplace=True)",
+    "y = torch.group_norm({conv}(x), {c}, None, None, 0.1); y.relu() + y",
+    "y = F.leaky_relu(F.instance_norm({conv}(x), bias={bias}, weight={bias}, eps=0.1)); y *= 2; y",
+    "y = torch.batch_norm({conv}(x), {bias}, {bias}, None, None, True, 0, 0.1, False); "
+    "y[:, 0].mul_(2); y",
     # The input in another argument's place.
     "F.conv2d(x, weight={weight} * x.mean(), padding=1)",
     "F.conv2d(x, {weight}, bias=x.mean((0, 2, 3)), padding=1)",
@@ -254,6 +259,9 @@ MODULES = [
     "nn.Dropout(0.2)",
     "nn.ReflectionPad2d(1)",
     "nn.BatchNorm2d({c}, 0.1)",
+    "nn.BatchNorm2d({c}, 0.1, None, {flag}), nn.ReLU({flag})",
+    "nn.InstanceNorm2d({c}, 0.1, 0.3, {flag}, {flag}), nn.LeakyReLU({slope}, {flag})",
+    "nn.GroupNorm(1, {c}, 0.1, {flag}), nn.LeakyReLU({slope})",
     "nn.ConvTranspose2d({c}, 8, 4, 2, 1, bias=False), nn.BatchNorm2d(8, 0.1), nn.ReLU({flag})",
     "nn.ConvTranspose2d({c}, 3, 3, bias=False), nn.BatchNorm2d(3, 0.1), nn.LeakyReLU({slope})",
 ]

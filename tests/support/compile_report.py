@@ -20,10 +20,12 @@ from dudley_fast.backends.gpu.kernels.conv_weight_grad import bias_grad
 from dudley_fast.backends.gpu.kernels.epilogue import apply_epilogue
 from dudley_fast.backends.gpu.kernels.products import round_to_tf32
 from dudley_fast.backends.gpu.kernels.tiles import ALL_TILES, HOPPER_TILES, UNTRANSPOSED_TF32_TILE
+from dudley_fast.dispatch import run_norm
 from dudley_fast.plan.geometry import Geometry
+from dudley_fast.plan.normalisation import NormStep
 from dudley_fast.plan.resampling import BILINEAR, Axis, Resampling
 from dudley_fast.plan.steps import Modulation
-from dudley_fast.specs import Epilogue, Layer
+from dudley_fast.specs import Epilogue, Layer, Normalisation
 from dudley_fast.train import Recipe, Trainer
 
 from . import cases, compiler, extension, plain
@@ -184,6 +186,22 @@ def odd_shapes(gpu, dtype):
     for bound in ("tanh", "softplus", None):
         df.functional.critic_loss(scores, scores, bound=bound, norm="l2").loss.backward()
         df.functional.generator_loss(scores, bound=bound).backward()
+    return {}
+
+
+def norms(gpu, dtype):
+    """Each pass with its sums in parts and alone, with groups within a strip and beyond it."""
+    for step, shape, planar in (
+        (NormStep("batch", 1e-5, 0.1, 0.2), (64, 128, 16, 16), False),
+        (NormStep("group", 1e-5, slope=0.0, groups=3), (64, 60, 8, 8), True),
+        (NormStep("batch", 1e-5, frozen=True), (2, 64, 8, 8), False),
+    ):
+        x = images(*shape, dtype=dtype).requires_grad_()
+        weight, bias, *running = (torch.empty(shape[1], device="meta") for _ in range(4))
+        affine = weight.requires_grad_(), bias.requires_grad_()
+        y = run_norm(x, Normalisation(step, *affine, *running * (step.kind == "batch")), planar)
+        dx, *_ = torch.autograd.grad(y, (x, *affine), y.detach(), create_graph=True)
+        dx.backward(x.detach())
     return {}
 
 

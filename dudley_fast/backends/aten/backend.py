@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from torch import Tensor
 from ... import reference
 from ...layout import laid_out, memory_format
 from ...plan.geometry import Geometry, Size
+from ...plan.normalisation import NormStep
 from ...plan.plans import Sizes
 from ...plan.resampling import Resampling
-from ...specs import Epilogue, Layer, LayerGrads, Normalisation, PartialGrads, Result
+from ...specs import Epilogue, Layer, LayerGrads, Normalisation, Normalised, PartialGrads, Result
 from ..interface import Backend, Filters
-from . import convs, resampling
+from . import convs, normalisation, resampling
 from .weights import ScaledLater, layer_grads, prepared_weight, scaled_later
 
 
@@ -174,23 +176,26 @@ class AtenBackend:
         layout = memory_format(self.planar)
         return gate_into(torch.empty_like(dy, memory_format=layout), dy, mask, slope)
 
-    def batch_norm(
-        self, z: Result, norm: Normalisation, epilogue: Epilogue
-    ) -> tuple[Result, Tensor]:
-        weight, bias, mean, variance, batches, momentum, eps = norm
-        batches.add_(1)
-        y, *statistics = torch.native_batch_norm(
-            z.values, weight, bias, mean, variance, True, momentum, eps
-        )
-        return finish(y, epilogue), torch.stack(statistics)
+    def normalise(
+        self, source: Result, norm: Normalisation, epilogue: Epilogue
+    ) -> tuple[Tensor, Normalised]:
+        y, statistics = normalisation.normalise(source.values, norm, epilogue.keep_mask)
+        y, mask, *_ = finish(y, epilogue)
+        return y, Normalised(source.values, mask, statistics)
 
-    def batch_norm_backward(
-        self, dy: Result, z: Tensor, statistics: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        dz, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
-            dy.values, z, weight, None, None, *statistics, True, 0.0, (True, True, True)
-        )
-        return dz, d_weight, d_bias
+    def normalise_backward(
+        self, dy: Result, kept: Normalised, step: NormStep, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any, Any]:
+        return normalisation.backward(dy.values, kept, step, dtype)
+
+    def normalise_tangent(
+        self, u: Tensor, dy: Tensor, kept: Normalised, step: NormStep, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Tensor, Any, Any]:
+        d_dy, d_x, d_weight = normalisation.tangent(u, dy, kept, step)
+        if dtype is None:
+            return d_dy.to(dy.dtype), d_x.to(dy.dtype), None, None
+        d_weight = d_weight.to(dtype)
+        return d_dy.to(dy.dtype), d_x.to(dy.dtype), d_weight, torch.zeros_like(d_weight)
 
     def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
         return resampling.resample(x, taps, step, planar)

@@ -19,6 +19,7 @@ from ..aten.weights import layer_grads, prepared_weight
 from ..interface import Backend
 from .channelwise import CpuChannelwise
 from .head import CpuHead
+from .normalisation import CpuNormalisation
 
 HUGE_PAGES_FROM_BYTES = 2**22
 USUAL_BATCH, USUAL_SIDE = 16, 16  # of a conv's output, where the rule is not told
@@ -70,7 +71,7 @@ class Needs(NamedTuple):
     panel_floats: int
 
 
-class CpuBackend(CpuHead, CpuChannelwise, aten.AtenBackend):
+class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     """Unless it is `forced`, it leaves to aten the layers that csrc/cpu/rule.h declines.
 
     The kernels read and write either layout. A mask has that of the values that it came with.

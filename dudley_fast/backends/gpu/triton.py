@@ -11,8 +11,7 @@ from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
-from .kernels import batch_norm as normalisation
-from .kernels import head, modulation, penalty, resampling
+from .kernels import head, modulation, normalisation, penalty, resampling
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
 from .kernels.conv_weight_grad import bias_grad, conv_weight_grad, weight_grad_product
@@ -57,8 +56,9 @@ class TritonBackend:
     waits_on_launches = True
     has_image_kernels = True
 
-    batch_norm = staticmethod(normalisation.batch_norm)
-    batch_norm_backward = staticmethod(normalisation.batch_norm_backward)
+    normalise = staticmethod(normalisation.normalise)
+    normalise_backward = staticmethod(normalisation.normalise_backward)
+    normalise_tangent = staticmethod(normalisation.normalise_tangent)
     critic_head = staticmethod(head.critic_head)
     critic_head_backward = staticmethod(head.critic_head_backward)
     generator_head = staticmethod(head.generator_head)

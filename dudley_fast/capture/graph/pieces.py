@@ -1,4 +1,4 @@
-"""Fused steps that stand by themselves between runs: blur, resampling and modulation."""
+"""Fused steps that stand by themselves between runs: blur, resampling, modulation and norms."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ from ...autograd.modulation import modulate
 from ...autograd.resampling import filter_of, resample
 from ...backends import backend_for
 from ...backends.choice import chosen_name, load_backend
-from ...dispatch import cast
+from ...dispatch import cast, run_norm
 from ...layout import laid_out, looks_planar
+from ...plan.normalisation import NormStep
 from ...plan.resampling import BILINEAR, FixedResampling, Resampling
 from ...plan.steps import Modulation
+from ...specs import Normalisation
 from ..request import LayerReport
 from .effects import Effects
 from .nodes import operand
@@ -83,7 +85,13 @@ def run_modulation(
     return laid_out(function(x, scale, noise, bias, step), planar)
 
 
-PIECES = run_filter, run_fixed, run_modulation
+def run_normalisation(
+    step: NormStep, x: Tensor, vectors: Sequence[Any], written: bool, planar: bool
+) -> Tensor:
+    return run_norm(x, Normalisation(step, *vectors), planar, written)
+
+
+PIECES = run_filter, run_fixed, run_modulation, run_normalisation
 
 
 def piece_backend_name(device: torch.device, dtype: torch.dtype) -> str:

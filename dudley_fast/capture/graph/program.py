@@ -14,6 +14,7 @@ from .chains import find_chain
 from .closed_form import ClosedForm
 from .effects import Effects
 from .modulation import find_modulations
+from .norms import find_norms
 from .regions import Region, find_region
 from .reports import Products
 from .resampling import find_resamplings
@@ -62,9 +63,11 @@ class Program:
         trunks = find_trunks(graph, effects)
         free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
         pieces = find_resamplings(free, effects, inside) + find_modulations(free, effects, inside)
+        norms = find_norms(free, effects, inside)
+        pieces += [norm.piece for norm in norms]
         free = [node for node in free if not any(node in piece.nodes for piece in pieces)]
         runs = RunFinder(free, effects, inside).runs
-        products = Products(graph, runs, trunks, pieces)
+        products = Products(graph, runs, trunks, pieces, norms)
         counts, fused = products.multiply_adds()
         self.fuses, self.multiply_adds = bool(runs or trunks or pieces), (fused, sum(counts))
         # `explain` captures afresh.

@@ -15,6 +15,7 @@ from .calls import step_of
 from .effects import Effects
 from .links import Link, as_link
 from .nodes import Call, call_of, example, module_path
+from .norms import Norm
 from .ops import Kind
 from .pieces import Piece, piece_backend_name, with_neighbours
 from .runs import Run
@@ -28,6 +29,7 @@ class Products(NamedTuple):
     runs: Sequence[Run]
     trunks: Sequence[Trunk]
     pieces: Sequence[Piece]
+    norms: Sequence[Norm]
 
     def each(self) -> Iterator[tuple[Node, Call, Any]]:
         """With the link or the trunk's block that takes it, or None."""
@@ -65,6 +67,11 @@ class Products(NamedTuple):
                 rows.append(row._replace(work=row.work.replace("conv2d +", "conv2d + BatchNorm +")))
             else:
                 rows.append(LayerReport(path, call.op.name, str(as_link(node, effects))))
+            before, after = (
+                [norm.work for norm in self.norms if (norm.layer, norm.follows) == (node, follows)]
+                for follows in (False, True)
+            )
+            rows[-1] = rows[-1]._replace(work=" + ".join([*before, rows[-1].work, *after]))
         return rows
 
 

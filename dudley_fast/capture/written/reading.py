@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import _torch, checks
@@ -72,7 +71,7 @@ class Reading:
             return None
         if findings_so_far() is not None:
             return self.new_stretch(start, x, modules)
-        form = start, x.shape, x.stride(), x.dtype
+        form = start, x.shape, x.stride(), x.dtype, x.is_cpu
         try:
             return self.stretches[form]
         except KeyError:
@@ -102,7 +101,8 @@ class Reading:
         if not any(line.product for line in lines):
             return None
 
-        script = Script(tuple(lines), tuple(shapes), x.dtype, x.ndim != 4 or looks_planar(x))
+        planar = x.ndim != 4 or looks_planar(x)
+        script = Script(tuple(lines), tuple(shapes), x.dtype, planar, x.is_cpu)
         if to_report is None:
             program, size = shared_program(script)
         else:
@@ -119,11 +119,9 @@ class Reading:
 
 
 def may_follow(line: Line, lines: Sequence[Line]) -> bool:
-    if line.function is F.batch_norm:
-        return bool(lines) and lines[-1].function is torch.conv_transpose2d
     # An activation may be in place, and so must not be written onto the caller's tensor.
     is_activation = line.function is not torch.flatten and not line.tensors
-    return not is_activation or any(each.product for each in lines)
+    return not is_activation or any(each.tensors for each in lines)
 
 
 # By the root's id, so that nothing is added to a module that is not accelerated.

@@ -17,6 +17,7 @@ from ..graph.calls import step_of
 from ..lazy_weight import lazy_weight
 from ..recognise import (
     DROPOUTS,
+    FUNCTIONS,
     INPUT_DIMENSIONS,
     is_a,
     is_bare,
@@ -35,11 +36,19 @@ PRODUCTS: dict[tuple[int, bool], Callable[..., Any]] = {
     (4, True): torch.conv_transpose2d,
 }
 NORMS = _torch.WeightNormStep, _torch.SpectralNormStep
-VECTORS = "running_mean", "running_var", "weight", "bias", "num_batches_tracked"
+# The numbers of dimensions that each normalisation's batched input may have.
+NORMALISATIONS: dict[type, tuple[int, ...]] = {
+    nn.BatchNorm1d: (2, 3),
+    nn.BatchNorm2d: (4,),
+    nn.InstanceNorm1d: (3,),
+    nn.InstanceNorm2d: (4,),
+    nn.GroupNorm: (2, 3, 4),
+}
 # The attributes that are read below, of whichever module has them.
 SETTINGS = (
     *("stride", "padding", "output_padding", "dilation", "groups", "padding_mode", "transposed"),
     *("negative_slope", "start_dim", "end_dim", "momentum", "eps", "track_running_stats", "dim"),
+    *("num_features", "num_channels", "num_groups"),
 )
 
 
@@ -48,9 +57,10 @@ class Line(NamedTuple):
 
     function: Callable[..., Any]
     options: tuple[Any, ...] = ()
-    tensors: tuple[tuple[torch.Size, torch.dtype], ...] = ()
+    tensors: tuple[Any, ...] = ()  # each one's shape and dtype, or None where there is none
     normed: bool = False
     product: ConvStep | None = None  # for its shapes, if it is a conv or a linear layer
+    normalises: tuple[int, tuple[int, ...]] | None = None  # so many channels, in these dimensions
 
 
 class Spelling(NamedTuple):
@@ -72,7 +82,7 @@ def compute_weight(module: Any, tensors: list[Tensor], place: int) -> None:
 def spelling_of(module: Any, snapshot: Snapshot) -> Spelling | None:
     """None unless it is certain. Gives `snapshot` all that this rests on, the tensors in order."""
     kind = original_class(module)
-    has_modes = isinstance(module, (*DROPOUTS, nn.BatchNorm2d))
+    has_modes = isinstance(module, (*DROPOUTS, *NORMALISATIONS))
     snapshot.add_module(module, (*SETTINGS, "training") if has_modes else SETTINGS)
     if kind in INPUT_DIMENSIONS and is_unpatched(kind):
         return layer_spelling(module, INPUT_DIMENSIONS[kind], snapshot)
@@ -85,8 +95,8 @@ def spelling_of(module: Any, snapshot: Snapshot) -> Spelling | None:
         line = activation(module.negative_slope)
     elif is_a(module, nn.Flatten) and (axes := whole_numbers(module.start_dim, module.end_dim)):
         line = Line(torch.flatten, axes)
-    elif is_a(module, nn.BatchNorm2d):
-        line = batch_norm(module, snapshot)
+    elif is_a(module, *NORMALISATIONS):
+        line = normalisation(module, snapshot)
     return line and Spelling((line,))
 
 
@@ -190,11 +200,32 @@ def conv_options(module: Any, shape: torch.Size) -> tuple[Any, ...] | None:
     return *options[:3], int(module.groups), *options[3:]
 
 
-def batch_norm(module: Any, snapshot: Snapshot) -> Line | None:
-    tensors = forms(*[snapshot.add_tensor(module, name) for name in VECTORS])
-    numbers = module.momentum, module.eps
-    if not (tensors and module.training and module.track_running_stats):
+def normalisation(module: Any, snapshot: Snapshot) -> Line | None:
+    """As the module's `forward` calls its function. A last, fifth tensor counts the batches."""
+    function, names = getattr(*FUNCTIONS[type(module)]), ["weight", "bias"]
+    if not isinstance(module.eps, Real):
         return None
-    if not all(isinstance(number, Real) for number in numbers):
+    if function is F.group_norm:
+        options: Any = whole_numbers(module.num_groups)
+        channels = module.num_channels
+    else:
+        channels, momentum = module.num_features, module.momentum
+        names, tracks = ["running_mean", "running_var", *names], bool(module.track_running_stats)
+        counts = function is F.batch_norm and tracks and bool(module.training)
+        names += ["num_batches_tracked"] * counts
+        if not (momentum is None or isinstance(momentum, Real)):
+            return None
+        share = None if counts and momentum is None else float(momentum or 0)
+        options = bool(module.training) or not tracks, share
+    tensors = [snapshot.add_tensor(module, name) for name in names]
+    # Statistics that were added or removed by hand are left to the module.
+    statistics = tensors[:2] + tensors[4:] if len(tensors) > 2 else []
+    if not options or any((each is not None) != tracks for each in statistics):
         return None
-    return Line(F.batch_norm, (True, *map(float, numbers)), tensors)
+    if forms(*(each for each in tensors if each is not None)) is None:
+        return None
+    if tensors[4:] and (tensors[4].ndim, tensors[4].dtype) != (0, torch.int64):
+        return None
+    given = tuple(None if each is None else (each.shape, each.dtype) for each in tensors)
+    takes = channels, NORMALISATIONS[type(module)]
+    return Line(function, (*options, float(module.eps)), given, normalises=takes)

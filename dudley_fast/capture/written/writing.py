@@ -25,8 +25,11 @@ def shape_after(line: Line, shape: Shape) -> Shape | None:
         if not 0 <= start <= end < len(shape):
             return None
         return *shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]
+    if line.normalises:
+        channels, dimensions = line.normalises
+        return shape if len(shape) in dimensions and shape[1] == channels else None
     if (step := line.product) is None:
-        return shape if line.function is not F.batch_norm or len(shape) == 4 else None
+        return shape
     if len(shape) != len(line.tensors[0][0]) or shape[1] != step.in_channels:
         return None
     *_, height, width = 1, 1, *shape[2:]
@@ -39,6 +42,7 @@ class Script(NamedTuple):
     shapes: tuple[Shape, ...]  # the input's, and then each line's result's
     dtype: torch.dtype
     planar: bool
+    on_cpu: bool
 
     def outline(self) -> tuple[Any, ...]:
         """All that the rewriter makes use of, so that other sizes get the same program."""
@@ -49,7 +53,7 @@ class Script(NamedTuple):
             else tuple(min(side, 2) for side in shape)
             for k, shape in enumerate(self.shapes)
         )
-        return self.lines, *shapes, self.dtype, self.planar
+        return self.lines, *shapes, self.dtype, self.planar, self.on_cpu
 
 
 class Written(NamedTuple):
@@ -91,6 +95,8 @@ class Writer:
 
     def __init__(self, script: Script) -> None:
         self.graph, self.dtype, self.planar = Graph(), script.dtype, script.planar
+        # Those that answer in planar format, whatever they are given.
+        self.planar_ops = F.instance_norm, None if script.on_cpu else F.group_norm
         self.inputs = [self.graph.placeholder("x")]
         self.value = self.inputs[0]
         self.value.meta["example_value"] = self.example(script.shapes[0])
@@ -105,7 +111,9 @@ class Writer:
         return node
 
     def write(self, line: Line, shape: Shape, name: str) -> None:
-        tensors: list[Any] = [self.placeholder(*form) for form in line.tensors]
+        tensors: list[Any] = [form and self.placeholder(*form) for form in line.tensors]
+        self.planar |= line.function in self.planar_ops
+        options = list(line.options)
         result = self.example(shape)
         if line.normed:
             weight = self.graph.call_function(_torch.weight_norm, (*tensors[:2], 0))
@@ -113,11 +121,13 @@ class Writer:
             tensors[:2] = [weight]
         if line.product and len(tensors) == 1:
             tensors.append(None)  # the bias
-        elif line.function is F.batch_norm:
+        elif line.function is F.group_norm:
+            tensors.insert(0, options.pop(0))
+        elif line.function is F.batch_norm and tensors[4:]:
             counter = tensors.pop()
             self.graph.call_method("add_", (counter, 1)).meta.update(counter.meta)
         elif line.function is torch.flatten:  # it may be a view
             result = self.value.meta["example_value"].as_strided(shape, result.stride())
-        self.value = self.graph.call_function(line.function, (self.value, *tensors, *line.options))
+        self.value = self.graph.call_function(line.function, (self.value, *tensors, *options))
         self.value.meta["example_value"] = result
         self.value.meta["nn_module_stack"] = {"layer": (f"L['model'].{name}", None)}

@@ -1,0 +1,184 @@
+"""A normalisation with its activation as one Function, whose gradient is a Function too.
+
+Means run over a set (see `Sets`), and sums over a channel. With r = 1 / sqrt(variance + eps),
+n = r (x - mean x), the activation's derivative m, d = m dy and p = weight d:
+
+    backward   dx = r P(p), where P(v) = v - mean v - n mean(v n)
+               d_weight = sum(d n), d_bias = sum d
+    tangent    for a gradient u of dx, with t = P(u), a = mean(p n) and b = mean(u n):
+               d_dy = m weight r t, d_weight = sum(d r t)
+               d_x = -r^2 (n (mean(p u) - mean p mean u - a b) + b P(p) + a t)
+
+So each needs only a few sums by channel, and one more sweep. With frozen statistics, P(v) = v and
+d_x = 0. All other derivatives are those of `reference.normalised`.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .. import _torch, reference
+from ..backends import Backend
+from ..binding import Binding, Saved, in_plain_copy
+from ..layout import as_images, channels_last, from_images, laid_out, looks_planar
+from ..specs import Epilogue, Normalisation, Normalised, Result
+from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
+from .saved import bound_backward, changed_parameter, keep, opened, recalled, versions
+
+
+class NormPasses:
+    """Called, it is the forward pass: on x, and those of a `Normalisation`'s tensors that exist."""
+
+    def __init__(
+        self, backend: Backend, x: Tensor, norm: Normalisation, ending: Epilogue, records: bool
+    ) -> None:
+        self.backend, self.step, self.records = backend, norm.step, records
+        self.ending = ending._replace(slope=norm.step.slope, keep_mask=records)
+        self.present = [each is not None for each in norm[1:]]
+        self.affine = self.present[:2]
+        self.dtype = next((each.dtype for each in norm[1:3] if each is not None), None)
+        self.ndim, self.planar_input = x.ndim, x.ndim > 2 and looks_planar(as_images(x))
+
+    def norm(self, *tensors: Tensor) -> Normalisation:
+        given = iter(tensors)
+        return Normalisation(self.step, *(next(given, None) if it else None for it in self.present))
+
+    def returned(self, images: Tensor) -> Tensor:
+        # Detached, because autograd forbids writing to a view that a Function made.
+        return from_images(images, self.ndim).detach()
+
+    def like_input(self, images: Tensor) -> Tensor:
+        return self.returned(laid_out(images, self.planar_input))
+
+    def __call__(self, x: Tensor, *tensors: Tensor) -> tuple[Any, list[Any]]:
+        source, norm = Result(as_images(x)), self.norm(*tensors)
+        y, (_, mask, statistics) = self.backend.normalise(source, norm, self.ending)
+        return self.returned(y), [(x, mask, statistics)] if self.records else []
+
+    def backward(
+        self, learns: bool, records: bool, grads: Sequence[Tensor], _: Any, saved: Any
+    ) -> tuple[Any, list[Any]]:
+        dy, kept = channels_last(as_images(grads[0])), Normalised(as_images(saved[0]), *saved[1:])
+        dtype = self.dtype if learns else None
+        dx, *d_affine = self.backend.normalise_backward(Result(dy), kept, self.step, dtype)
+        return (self.like_input(dx), *compress(d_affine, self.affine)), [dy] if records else []
+
+    def tangent(
+        self, learns: bool, grads: Sequence[Tensor], _: Any, saved: Any, dy: Tensor
+    ) -> tuple[Any, list[Any]]:
+        u, kept = as_images(grads[0]), Normalised(as_images(saved[0]), *saved[1:])
+        dtype = self.dtype if learns else None
+        d_dy, d_x, d_weight, zeros = self.backend.normalise_tangent(u, dy, kept, self.step, dtype)
+        # What moves only the mask gets zeros in eager, which optimisers and DDP tell from None.
+        gates = self.step.slope is not None
+        d_affine = compress((d_weight, zeros if gates else None), self.affine)
+        source = self.like_input(d_x) if gates or not self.step.frozen else None
+        return (self.returned(laid_out(d_dy, self.ending.planar)), source, *d_affine), []
+
+
+class Unsaved:
+    """The bias and any frozen statistics. Only the plain twin reads them again."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors, self.versions = tensors, versions(tensors)
+
+    def unchanged(self) -> list[Tensor]:
+        if versions(self.tensors) != self.versions:
+            raise changed_parameter()
+        return list(self.tensors)
+
+
+def recalled_with_extras(ctx: Any) -> tuple[Saved, tuple[Tensor, ...]]:
+    """What the passes saved, and the tensors that follow it only for their history."""
+    everything = recalled(ctx)
+    saved = everything.first(len(everything.layouts))
+    return saved, everything.tensors[len(saved.tensors) :]
+
+
+def plain_twin(ctx: Any, saved: Saved, weight: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    """The forward pass in PyTorch's own ops, and its operands with their history."""
+    passes, tensors = ctx.passes, [*weight, *ctx.unsaved.unchanged()]
+    count = sum(passes.affine)
+
+    def twin(x: Tensor, *affine: Tensor) -> list[Tensor]:
+        norm = passes.norm(*map(in_plain_copy, (*affine, *tensors[count:])))
+        return [reference.normalised(x, norm)]
+
+    return twin, [opened(saved.first(1))[0][0], *tensors[:count]]
+
+
+class Normalise(Function):
+    @staticmethod
+    @without_autocast
+    def forward(
+        ctx: Any, binding: Binding, running: Sequence[Tensor], x: Tensor, *affine: Tensor
+    ) -> Any:
+        y, saved = binding.run(x, *affine, *running)
+        if (passes := binding.work).records:
+            weights = int(passes.affine[0])
+            frozen = running if passes.step.frozen else ()
+            ctx.passes, ctx.unsaved = passes, Unsaved((*affine[weights:], *frozen))
+            keep(ctx, Saved(saved.layouts, saved.tensors + affine[:weights]))
+        return y
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
+        passes, wanted = ctx.passes, [*map(will_use, ctx.next_functions)]
+        if grads[0] is None or not any(wanted):
+            return (None,) * (2 + len(wanted))
+        (saved, weight), records = recalled_with_extras(ctx), torch.is_grad_enabled()
+        options = passes, any(wanted[1:]), records
+        if not records:
+            outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved)
+        else:
+            with torch.no_grad():
+                outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved)
+        if outcome is None:
+            twin, operands = plain_twin(ctx, saved, weight)
+            seeds, _ = checked_grads(ctx, grads)
+            return None, None, *differentiate_again(twin, operands, wanted, seeds)
+        results, dy = outcome
+        if records:
+            bias = ctx.unsaved.tensors[: passes.affine[1]]
+            computed = ctx, wanted, saved.joined(dy), results
+            results = apply_gradient(computed, grads[0], saved.tensors[0], *weight, *bias)
+        return None, None, *results
+
+
+class NormGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, computed: Any, dy: Tensor, x: Tensor, *affine: Tensor) -> Grads:
+        source, ctx.taken, saved, results = computed
+        ctx.passes, ctx.unsaved = source.passes, source.unsaved
+        keep(ctx, Saved(saved.layouts, (*saved.tensors, dy, *affine[: ctx.passes.affine[0]])))
+        return tuple(
+            [each if is_taken else None for each, is_taken in zip(results, ctx.taken, strict=True)]
+        )
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
+        wanted, given = [*map(will_use, ctx.next_functions)], [g is not None for g in grads]
+        if not (any(given) and any(wanted)):
+            return (None,) * (1 + len(wanted))
+        saved, (dy, *weight) = recalled_with_extras(ctx)
+        if not (torch.is_grad_enabled() or any(given[1:])):
+            options = ctx.passes, any(wanted[2:])
+            if outcome := bound_backward(ctx, NormPasses.tangent, options, grads, saved):
+                return None, *outcome[0]
+        twin, operands = plain_twin(ctx, saved, weight)
+
+        def gradient(dy: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+            sources = list(compress(operands, given))
+            return torch.autograd.grad(twin(*operands), sources, dy, create_graph=True)
+
+        seeds = list(compress(checked_grads(ctx, grads)[0], given))
+        return None, *differentiate_again(gradient, [in_plain_copy(dy), *operands], wanted, seeds)
+
+
+apply_normalise, apply_gradient = map(_torch.direct_apply, (Normalise, NormGradient))
