@@ -71,6 +71,7 @@ def test_each_pass_is_within_1e_5_of_float64(seed, backend):
         (Geometry(16, 32, 1, 41, 1, 2, 0, 20, groups=4), (2, 16, 1, 500)),
         (Geometry(300, 280, 3, 3, 1, 1, 1, 1), (2, 300, 8, 7)),
         (Geometry(280, 300, 4, 4, 2, 2, 1, 1), (5, 280, 8, 8)),
+        (Geometry(32, 3, 4, 4, 2, 2, 1, 1), (2, 32, 12, 12)),
         (Geometry(40, 1), (1, 40, 30, 30)),
     ],
 )
@@ -247,11 +248,12 @@ def test_the_general_double_backward(kind):
     ("geometry", "shape", "served"),
     [
         (Geometry(3, 32, 4, 4, 2, 2), (8, 3, 32, 32), True),
-        (Geometry(64, 64, 4, 4, groups=64), (8, 64, 32, 32), False),
+        (Geometry(64, 64, 4, 4, groups=64), (8, 64, 32, 32), True),
+        (Geometry(64, 64, 3, 3, groups=32), (8, 64, 32, 32), False),
+        (Geometry(256, 256, 3, 3, 1, 1, 200, 200, 200, 200), (1, 256, 512, 512), False),
         (Geometry(512, 1, 4, 4, 1, 1, 1, 1), (8, 512, 8, 8), True),
         (Geometry(512, 1, 4, 4), (8, 512, 8, 8), True),
         (Geometry(512, 1, 4, 4), (8, 512, 4, 4), False),
-        (Geometry(512, 1, 4, 4, 2, 2, 1, 1), (8, 512, 8, 8), False),
         (Geometry(100, 1000, is_linear=True), (1, 100, 1, 1), True),
         (Geometry(1000, 1000, is_linear=True), (1, 1000, 1, 1), False),
     ],

@@ -65,6 +65,25 @@ struct AlongChannels {
   }
 };
 
+// The same for a depthwise conv, where a stretch adds its channels times its one line of `b`.
+struct ByLane {
+  const AlongChannels& terms;
+
+  template <int kRows, int kVectors>
+  DUDLEY_INLINE void add(Index first, Vec (&sums)[kRows][kVectors]) const {
+    for (const Stretch* stretch = terms.stretches; stretch != terms.end; ++stretch) {
+      terms.lookahead.take_turn();
+      const float *a = terms.a + stretch->a, *b = terms.b + stretch->b;
+      const Index* rows = opaque(terms.rows + first);
+      DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+        DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[row][v] += load(a + rows[row] + v * kLanes) * load(b + v * kLanes);
+        }
+      }
+    }
+  }
+};
+
 // Adds a[places[k] + row] times line k of `b`, for k under `length`.
 struct AlongPixels {
   const float* a;
@@ -104,23 +123,53 @@ __attribute__((noinline)) void multiply_tile(const Terms& terms, const Sums& out
   }
 }
 
-template <int kVectors, class Terms>
-DUDLEY_INLINE void multiply_tiles(const Terms& terms, const Sums& out) {
-  Index first = 0, steps = ceil_div(out.rows, kRowStep);
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
+// Calls work(rows, first) for tiles that cover `count` rows, with their size as a constant.
+template <class Work>
+DUDLEY_INLINE void each_tile(Index count, Work work) {
+  Index first = 0, steps = ceil_div(count, kRowStep);
   // A tile of one step waits on its own sums, so two tiles of two take the place of three and one.
-  for (; steps == 3 || steps > 4; steps -= 3, first += kTileRows) {
-    multiply_tile<kTileRows, kVectors>(terms, out, first);
-  }
-  for (; steps > 1; steps -= 2, first += 2 * kRowStep) {
-    multiply_tile<2 * kRowStep, kVectors>(terms, out, first);
-  }
-  if (steps) multiply_tile<kRowStep, kVectors>(terms, out, first);
+  for (; steps == 3 || steps > 4; steps -= 3, first += kTileRows) work(Count<kTileRows>{}, first);
+  for (; steps > 1; steps -= 2, first += 2 * kRowStep) work(Count<2 * kRowStep>{}, first);
+  if (steps) work(Count<kRowStep>{}, first);
 }
 
 // It reads the factors of whole steps of rows.
 template <class Terms>
 void multiply(const Terms& terms, const Sums& out) {
-  out.width == kPanel ? multiply_tiles<2>(terms, out) : multiply_tiles<1>(terms, out);
+  each_tile(
+      out.rows, DUDLEY_LAMBDA(auto rows, Index first) {
+        out.width == kPanel ? multiply_tile<rows(), 2>(terms, out, first)
+                            : multiply_tile<rows(), 1>(terms, out, first);
+      });
+}
+
+// Only the diagonal of such a product, as one row.
+template <int kVectors>
+void multiply_by_lane(const AlongPixels terms, const Sums& out) {
+  Vec sums[4][kVectors] = {};
+  const auto add = DUDLEY_LAMBDA(Index k, Vec(&to)[kVectors]) {
+    const float *a = terms.a + terms.places[k], *b = terms.b + k * kVectors * kLanes;
+    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) to[v] +=
+        load(a + v * kLanes) * load(b + v * kLanes);
+  };
+  Index k = 0;
+  for (; k + 4 <= terms.length; k += 4) {
+    if (k % kTurn == 0) terms.lookahead.take_turn();
+    DUDLEY_UNROLL for (int n = 0; n < 4; ++n) add(k + n, sums[n]);
+  }
+  for (; k < terms.length; ++k) add(k, sums[0]);
+  DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Vec before = out.accumulate ? load(out.values + v * kLanes) : Vec{};
+    store(out.values + v * kLanes,
+          before + ((sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v])));
+  }
+}
+
+void multiply_by_lane(const AlongPixels& terms, const Sums& out) {
+  out.width == kPanel ? multiply_by_lane<2>(terms, out) : multiply_by_lane<1>(terms, out);
 }
 
 // A product whose a[row][k] lies at a + rows[row] + steps[k]. Without `steps`, steps[k] is k.

@@ -50,8 +50,8 @@ struct Sheet {
   float* at(Index line, Index column) const { return values + line * down + column * across; }
 };
 
-// Calls visit(offset in planar images, pixels, channels, next) for blocks of at most a vector's
-// pixels and channels. Each call of next() gives a pixel's place in the sheet.
+// Calls visit(offset in planar images, pixels, channels, next, ends a run) for blocks of at most a
+// vector's pixels and channels. Each call of next() gives a pixel's place in the sheet.
 template <class Visit>
 DUDLEY_INLINE void each_planar_block(const Images& images, Region r, Sheet sheet, Visit visit) {
   const bool whole_lines = r.columns.count == images.width;
@@ -71,9 +71,11 @@ DUDLEY_INLINE void each_planar_block(const Images& images, Region r, Sheet sheet
       };
       for (Index first = 0; first < length; first += kLanes) {
         if (channels.count == kLanes && first + kLanes <= length) {
-          visit(start + first, kLanes, Span{channels.first, kLanes}, next);
+          visit(start + first, kLanes, Span{channels.first, kLanes}, next,
+                first + kLanes == length);
         } else {
-          visit(start + first, least(kLanes, length - first), channels, next);
+          visit(start + first, least(kLanes, length - first), channels, next,
+                first + kLanes >= length);
         }
       }
     }
@@ -84,7 +86,7 @@ DUDLEY_INLINE void each_planar_block(const Images& images, Region r, Sheet sheet
 void read_inside(const float* source, const Images images, const Region r, const Sheet sheet) {
   if (images.planar) {
     return each_planar_block(
-        images, r, sheet, DUDLEY_LAMBDA(Index at, Index pixels, Span channels, auto next) {
+        images, r, sheet, DUDLEY_LAMBDA(Index at, Index pixels, Span channels, auto next, bool) {
           Vec block[kLanes];
           DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k, at = opaque(at + images.pixels)) {
             prefetch(source, at + 64);
@@ -122,25 +124,44 @@ void read_padded(const float* source, const Images& images, const Region& r, She
     read_inside(source, images, real, {sheet.at(top, left), sheet.down, sheet.across});
 }
 
-// Stores a sheet in planar images, through the epilogue.
-void write_planar(const Sheet sheet, const Epilogue e, float* result, const Images images,
-                  const Region r) {
+// Planes often share the cache's sets, so each is written some lines at a time.
+constexpr Index kPlanarRun = 128;
+
+// From rows of kPlanarRun.
+__attribute__((noinline)) void write_planes(const float* rows, Index channels, Index pixels,
+                                            const Epilogue e, float* result, Index at,
+                                            Index plane) {
   with_gate(
       e, DUDLEY_LAMBDA(auto gate) {
-        each_planar_block(
-            images, r, sheet, DUDLEY_LAMBDA(Index at, Index pixels, Span channels, auto next) {
-              const Vec bias = bias_of(e, r.sample, channels.first, channels.count);
-              Vec block[kLanes];
-              DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) {
-                block[k] = k < pixels ? load(next()) + bias : Vec{};
-              }
-              transpose(block);
-              DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k, at = opaque(at + images.pixels)) {
-                if (k >= channels.count) break;
-                prepare_store(gate, e, result, at + 64);
-                activate(gate, e, block[k], result, at, pixels);
-              }
-            });
+        for (Index k = 0; k < channels; ++k, rows += kPlanarRun, at += plane) {
+          each_vector(
+              pixels, DUDLEY_LAMBDA(Index first, Index count) {
+                prepare_store(gate, e, result, at + first + kPlanarRun);
+                activate(gate, e, load(rows + first), result, at + first, count);
+              });
+        }
+      });
+}
+
+// Stores a sheet in planar images, through the epilogue.
+void write_planar(const Sheet sheet, const Epilogue& e, float* result, const Images images,
+                  const Region r) {
+  alignas(64) float rows[kLanes * kPlanarRun];
+  Index filled = 0;
+  each_planar_block(
+      images, r, sheet,
+      DUDLEY_LAMBDA(Index at, Index pixels, Span channels, auto next, bool ends_run) {
+        const Vec bias = bias_of(e, r.sample, channels.first, channels.count);
+        Vec block[kLanes];
+        DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) block[k] =
+            k < pixels ? load(next()) + bias : Vec{};
+        transpose(block);
+        DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k)
+            store(rows + k * kPlanarRun + filled, block[k]);
+        filled += pixels;
+        if (!ends_run && filled < kPlanarRun) return;
+        write_planes(rows, channels.count, filled, e, result, at + pixels - filled, images.pixels);
+        filled = 0;
       });
 }
 

@@ -17,19 +17,20 @@ struct PlainSum {
   const Shape& s;
   const float* source;
   Filters w;
+  Index inputs = s.source.channels / s.c.groups, outputs = s.result.channels / s.c.groups;
 
   float operator()(Index sample, Index y, Index x, Index channel) const {
-    const Index group = channel / s.outputs, length = s.taps * s.c.in_channels / s.c.groups;
+    const Index group = channel / outputs, length = s.taps * s.c.in_channels / s.c.groups;
     const Index first =
-        s.backward ? group * s.inputs * length + channel % s.outputs * s.taps : channel * length;
-    const float* scales = w.scale && s.backward ? w.scale + group * s.inputs : nullptr;
+        s.backward ? group * inputs * length + channel % outputs * s.taps : channel * length;
+    const float* scales = w.scale && s.backward ? w.scale + group * inputs : nullptr;
     double total = 0;
     for (Index i = 0; i < s.c.kernel_h; ++i) {
       const Index line = source_of(s.down, y, i);
       for (Index j = 0; j < s.c.kernel_w && line >= 0 && total == total; ++j) {
         const Index column = source_of(s.across, x, j);
         if (column < 0) continue;
-        total += dot(source + s.source.at(sample, line, column, group * s.inputs),
+        total += dot(source + s.source.at(sample, line, column, group * inputs),
                      w.v + first + i * s.c.kernel_w + j, s.backward ? length : s.taps, scales);
       }
     }
@@ -48,8 +49,8 @@ struct PlainSum {
              (scales ? scales[k] : 1);
     };
     double even = 0, odd = 0;
-    for (Index k = 0; k + 1 < s.inputs; k += 2) even += term(k), odd += term(k + 1);
-    return even + odd + (s.inputs % 2 ? term(s.inputs - 1) : 0);
+    for (Index k = 0; k + 1 < inputs; k += 2) even += term(k), odd += term(k + 1);
+    return even + odd + (inputs % 2 ? term(inputs - 1) : 0);
   }
 };
 

@@ -15,6 +15,11 @@ struct Packing {
 
   void pack(Filters w, Index group, Index slice, Index panel, float* packed) const {
     const Span sources = t.slice_of(group, slice), results = t.panel_of(group, panel);
+    if (t.depthwise) {
+      return each_depthwise(results, [&](Index filter, Index at, Index place) {
+        packed[place] = w.v[at] * (w.scale ? w.scale[filter] : 1);
+      });
+    }
     if (!t.backward) return pack_forward(w, results, {slice * t.slice, sources.count}, packed);
     const Span channels{panel * t.panel, results.count};
     if (t.taps == 1) return copy_backward(w, sources, channels, packed);
@@ -23,8 +28,18 @@ struct Packing {
     pack_backward<kLanes>(w, sources, channels, packed);
   }
 
+  // Calls visit(filter, offset in the weight, place in the packed panel).
+  template <class Visit>
+  void each_depthwise(Span filters, Visit visit) const {
+    for (Index k = 0, filter = filters.first; k < filters.count; ++k, ++filter) {
+      for (Index tap = 0; tap < t.taps; ++tap)
+        visit(filter, filter * t.taps + tap, tap * t.matrix + k);
+    }
+  }
+
   // Adds the weights of a slice of a panel.
   void foresee(const float* weight, Index group, Index slice, Index panel, Lookahead& ahead) const {
+    if (t.depthwise) return;
     const Span filters = t.backward ? t.slice_of(group, slice) : t.panel_of(group, panel);
     const Span channels =
         t.backward ? part(panel, t.panel, t.outputs) : part(slice, t.slice, t.inputs);
@@ -123,6 +138,10 @@ struct Packing {
 
   // The reverse of the forward pass's `pack`.
   void unpack(const float* packed, Index group, Index slice, Index panel, float* weight) const {
+    if (t.depthwise) {
+      return each_depthwise(t.panel_of(group, panel),
+                            [&](Index, Index at, Index place) { weight[at] = packed[place]; });
+    }
     const Index step = length;
     each_block(
         t.panel_of(group, panel), part(slice, t.slice, t.inputs),

@@ -8,6 +8,8 @@ namespace dudley::cpu {
 namespace {
 
 struct Panels {
+  static constexpr Index kMostFloats = 512;  // of a matrix, at a time
+
   const Tiling& t;
   const Packing packing{t};
   const Index size = t.matrices * t.matrix;
@@ -32,7 +34,8 @@ struct Panels {
   template <class Visit>
   DUDLEY_INLINE void each_chunk(const Phase& phase, Index slice, Visit visit) const {
     const Index floats = part(slice, t.slice, t.inputs).count * t.panel;
-    const Index most_floats = t.down.direct || t.across.direct ? floats : Transforms::kMaxWidth;
+    const Index most_floats =
+        t.down.direct || t.across.direct ? kMostFloats : Transforms::kMaxWidth;
     for (Index index = phase.cells.first; index < phase.cells.end(); ++index) {
       for (Index k = 0; k < floats; k += most_floats) {
         visit(t.cells[index], k, least(most_floats, floats - k));
@@ -53,7 +56,7 @@ struct Panels {
 
   void transform_all(Filters w, float* out, int threads) const {
     const Index sizes[] = {t.direct ? 0 : packing.size};
-    share(t.c.groups * t.panels * t.slices, threads, sizes, [&](Index item, float** buffers) {
+    share(t.groups * t.panels * t.slices, threads, sizes, [&](Index item, float** buffers) {
       const Index slice = item % t.slices, panel = item / t.slices % t.panels;
       float* own = out + item * size;
       packing.pack(w, item / t.slices / t.panels, slice, panel, t.direct ? own : buffers[0]);
@@ -62,6 +65,15 @@ struct Panels {
         transform(buffers[0], phase, slice, own + phase.matrices.first * t.matrix);
       }
     });
+  }
+
+  template <class Visit>
+  static DUDLEY_INLINE void each_of(const Grid& grid, Visit visit) {
+    for (Index i = grid.lines.first; i < grid.lines.end(); ++i) {
+      for (Index j = grid.columns.first; j < grid.columns.end(); ++j) {
+        visit(i, j, grid.values + (grid.corner + i * grid.down + j * grid.across));
+      }
+    }
   }
 
   // From sums at the points to packed taps, and whether all are finite.
@@ -76,24 +88,20 @@ struct Panels {
       const Grid out = taps_of(cell, packed, first);
       t.transforms.from_points(&Tile::to_taps, in, out, 1, width);
       const float share = kRounding / (in.lines.count * in.columns.count);
-      for (Index k = 0; k < width; k += kLanes) {
-        Vec noise{};
-        for (Index i = in.lines.first; i < in.lines.end(); ++i) {
-          Vec line{};
-          for (Index j = in.columns.first; j < in.columns.end(); ++j) {
-            const Vec sum = load(sums + (in.corner + i * in.down + j * in.across + k));
-            line += magnitude(sum) * t.across.tile->largest[j];
-          }
-          noise += line * t.down.tile->largest[i];
+      Vec noise[kMostFloats / kLanes];
+      const Index vectors = width / kLanes;
+      for (Index k = 0; k < vectors; ++k) noise[k] = Vec{};
+      each_of(in, [&](Index i, Index j, const float* point) {
+        const float factor = share * t.down.tile->largest[i] * t.across.tile->largest[j];
+        _Pragma("GCC unroll 4") for (Index k = 0; k < vectors; ++k) noise[k] +=
+            magnitude(load(point + k * kLanes)) * factor;
+      });
+      for (Index k = 0; k < vectors; ++k) spoilt |= Ints(magnitude(noise[k])) >= kInfinityBits;
+      each_of(out, [&](Index, Index, float* tap) {
+        _Pragma("GCC unroll 4") for (Index k = 0; k < vectors; ++k, tap += kLanes) {
+          store(tap, magnitude(load(tap)) < noise[k] ? Vec{} : load(tap));
         }
-        spoilt |= Ints(magnitude(noise)) >= kInfinityBits, noise *= share;
-        for (Index i = out.lines.first; i < out.lines.end(); ++i) {
-          for (Index j = out.columns.first; j < out.columns.end(); ++j) {
-            float* tap = packed + (out.corner + i * out.down + j * out.across + k);
-            store(tap, magnitude(load(tap)) < noise ? Vec{} : load(tap));
-          }
-        }
-      }
+      });
     });
     return !any_lane(spoilt);
   }

@@ -52,7 +52,7 @@ class Pass {
       transform_filters(t, w, made, threads);
       ready = made;
     }
-    const Index groups = t.c.groups, boxes = t.blocks * groups,
+    const Index groups = t.groups, boxes = t.blocks * groups,
                 canvas_size = t.slices * rows.slice_size;
     const Index pieces = pieces_for(boxes, threads, t.panels);
     float* ahead = nullptr;
@@ -155,12 +155,12 @@ class Pass {
     };
     add(result), add(e.mask), add(e.signs), add(e.kept_mask), add(e.addend);
     if (next_box) {
-      const Block next = t.block(next_box / t.c.groups);
-      ahead.add(source, t.source, t.sources_of(next, {next_box % t.c.groups * t.inputs, t.inputs}),
+      const Block next = t.block(next_box / t.groups);
+      ahead.add(source, t.source, t.sources_of(next, {next_box % t.groups * t.inputs, t.inputs}),
                 next.samples.count);
     }
     ahead.spread_over(ceil_div(work.block.rows(), kTileRows) * t.matrices *
-                      ceil_div(t.inputs, kTurn));
+                      (t.depthwise ? 1 : ceil_div(t.inputs, kTurn)));
   }
 
   const float* filters(const Work& work, Index panel, Index phase, Index slice) const {
@@ -188,9 +188,10 @@ class Pass {
         const Stretch* first = stretches.begin() + starts[phase * t.points + point];
         const Stretch* end = stretches.begin() + starts[phase * t.points + point + 1];
         if (first == end) continue;
-        multiply(AlongChannels{a, work.places, b, first, end, channels.count, a_ahead, ahead,
-                               work.lookahead},
-                 {work.sums + point * plane, count, t.panel, slice > 0});
+        const AlongChannels terms{a,     work.places,   b, first, end, channels.count, a_ahead,
+                                  ahead, work.lookahead};
+        const Sums out{work.sums + point * plane, count, t.panel, slice > 0};
+        t.depthwise ? multiply(ByLane{terms}, out) : multiply(terms, out);
       }
     }
   }

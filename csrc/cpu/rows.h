@@ -43,9 +43,9 @@ struct View {
 struct Rows {
   const Tiling& t;
   // A pixel of 2 KiB would put all of a product's rows on two of the cache's sets.
-  const bool in_place = t.direct && !View::needs_sheet(t.source, t.inputs) &&
-                        !t.down.reads_padding() && !t.across.reads_padding() &&
-                        t.source.channels % 512 != 0;
+  const bool in_place = t.direct && !(t.depthwise && t.kind == Kind::kWeightGrad) &&
+                        !View::needs_sheet(t.source, t.inputs) && !t.down.reads_padding() &&
+                        !t.across.reads_padding() && t.source.channels % 512 != 0;
   const Index high = in_place ? t.source.height : t.down.positions(t.lines);
   const Index wide = in_place ? t.source.width : t.across.positions(t.columns);
   const Index across = in_place ? t.source.channels : round_up(t.slice, kLanes);

@@ -156,11 +156,14 @@ DUDLEY_INLINE void add_to(float* target, const float* source, Index floats) {
       });
 }
 
-DUDLEY_INLINE float sum_lanes(Vec value) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
-  return total;
+template <int kBlock, int... kLane>
+DUDLEY_INLINE float sum_lanes(Vec value, std::integer_sequence<int, kLane...> lanes) {
+  value += DUDLEY_PICK(value, value, (kLane ^ kBlock)...);
+  if constexpr (kBlock > 1) return sum_lanes<kBlock / 2>(value, lanes);
+  return value[0];
 }
+
+DUDLEY_INLINE float sum_lanes(Vec value) { return sum_lanes<kLanes / 2>(value, Lanes{}); }
 
 constexpr std::int32_t kInfinityBits = 0x7F800000;
 

@@ -214,16 +214,18 @@ struct Thin {
         transpose_deltas(dy, piece.sample, position, panel, lanes);
         Ints real[2];  // the others' zeros give NaN with an infinite weight
         __builtin_memcpy(real, lanes, sizeof real);
-        for (Index first = 0; first < taps; first += kTileRows) {
-          Vec sums[kTileRows][2] = {};
-          add_products({weights, tap_rows.of + first, nullptr, panel, kPanel, filters}, sums);
-          DUDLEY_UNROLL for (int row = 0; row < kTileRows; ++row) {
-            if (first + row >= taps) break;
-            float* target = sheet + tap_places.of[first + row] + position - start;
-            store(target, load(target) + Vec(Ints(sums[row][0]) & real[0]));
-            store(target + kLanes, load(target + kLanes) + Vec(Ints(sums[row][1]) & real[1]));
-          }
-        }
+        each_tile(
+            taps, DUDLEY_LAMBDA(auto rows, Index first) {
+              constexpr int kRows = rows();
+              Vec sums[kRows][2] = {};
+              add_products({weights, tap_rows.of + first, nullptr, panel, kPanel, filters}, sums);
+              DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+                if (first + row >= taps) break;
+                float* target = sheet + tap_places.of[first + row] + position - start;
+                store(target, load(target) + Vec(Ints(sums[row][0]) & real[0]));
+                store(target + kLanes, load(target + kLanes) + Vec(Ints(sums[row][1]) & real[1]));
+              }
+            });
       }
       canvas.write(sheet + piece.first - start, piece, dx);
     });
@@ -257,16 +259,18 @@ struct Thin {
                          : Sheet{buffers[3], 0, kPanel};
             if (r.channels.count <= kLanes) clear(buffers[3], count * kPanel);
             if (!in_place) read_inside(dy, wide, r, deltas);
-            for (Index tap = 0; tap < taps; tap += kTileRows) {
-              Vec sums[kTileRows][2] = {};
-              add_products({buffers[0], tap_places.of + tap, positions + first, deltas.values,
-                            deltas.across, count, in_place * kBlock * filters},
-                           sums);
-              DUDLEY_UNROLL for (int k = 0; k < 2 * kTileRows; ++k) {
-                float* target = totals + (tap + k / 2) * padded_filters + o + k % 2 * kLanes;
-                store(target, load(target) + sums[k / 2][k % 2]);
-              }
-            }
+            each_tile(
+                taps, DUDLEY_LAMBDA(auto rows, Index tap) {
+                  constexpr int kRows = rows();
+                  Vec sums[kRows][2] = {};
+                  add_products({buffers[0], tap_places.of + tap, positions + first, deltas.values,
+                                deltas.across, count, in_place * kBlock * filters},
+                               sums);
+                  DUDLEY_UNROLL for (int k = 0; k < 2 * kRows; ++k) {
+                    float* target = totals + (tap + k / 2) * padded_filters + o + k % 2 * kLanes;
+                    store(target, load(target) + sums[k / 2][k % 2]);
+                  }
+                });
             if (d_bias) add_pixels(deltas, 1, count, r.channels.count, scale, d_bias + o);
           }
         }

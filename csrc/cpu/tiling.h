@@ -17,7 +17,13 @@ constexpr Index kAheadFloats = 1 << 20;
 
 enum class Kind { kForward, kInputGrad, kWeightGrad };
 
+bool is_depthwise(const Conv& c) {
+  return c.in_channels == c.groups && c.out_channels == c.groups && c.groups % kLanes == 0;
+}
+
 // A pass as a conv of its own. The weight gradient has the forward pass's.
+//
+// A depthwise conv has a panel of its channels for a group, and only its matrices' diagonals.
 struct Shape {
   const Conv c;
   const Kind kind;
@@ -28,7 +34,9 @@ struct Shape {
       Axis::of(c.width, c.out_width, c.kernel_w, c.stride_w, c.pad_w, c.dilation_w, backward);
   const Images source = backward ? output_of(c) : input_of(c);
   const Images result = backward ? input_of(c) : output_of(c);
-  const Index inputs = source.channels / c.groups, outputs = result.channels / c.groups;
+  const bool depthwise = is_depthwise(c);
+  const Index groups = c.groups / (!depthwise ? 1 : c.groups % kPanel ? kLanes : kPanel);
+  const Index inputs = source.channels / groups, outputs = result.channels / groups;
   const Index taps = c.kernel_h * c.kernel_w;
   const Index panel = outputs > kLanes ? kPanel : kLanes, panels = ceil_div(outputs, panel);
 };
@@ -54,24 +62,25 @@ struct AxisCost {
 
 // In cycles, for one group, on a core that does two vectors' products a cycle.
 double cost(const Shape& s, const AxisCost& down, const AxisCost& across, int transforms) {
-  const double batch = s.c.batch, rows = batch * down.tiles * across.tiles;
-  const double in = ceil_div(s.inputs, kLanes), out = s.panels * s.panel / kLanes;
+  constexpr double kPerFilter = 6.5, kPerSearchedPixel = 12, kPerCall = 2000;
+  const double batch = s.c.batch, rows = round_up(batch * down.tiles * across.tiles, kRowStep);
+  const double in = ceil_div(s.inputs, kLanes), out = s.panels * s.panel / kLanes;  // vectors
   const double filters = down.products * across.products * s.inputs * out;
-  const double products = filters * (rows < kRowStep ? kRowStep : rows) / 2;
   const double moved =
       batch * (down.sources * across.sources * in + down.results * across.results * out);
-  if (!transforms) return products + moved;
-  const bool remade = s.kind == Kind::kWeightGrad || filters * kLanes * s.c.groups > kAheadFloats;
-  const double searched =
-      s.kind == Kind::kWeightGrad ? 0 : batch * s.source.pixels / (s.down.step * s.across.step);
-  return products + (1.5 + transforms * 1.5) * moved +
-         filters * (2 + transforms) * (1 + remade * rows / 256) + 12 * searched + 2000;
+  const double common = filters * rows / 2 + moved * (transforms ? 1.5 + 1.5 * transforms : 1);
+  if (!transforms) return common;
+  const bool sums = s.kind == Kind::kWeightGrad;
+  const Index makings =
+      sums || filters * kLanes * s.groups > kAheadFloats ? ceil_div(rows, 256) : 1;
+  const double searched = sums ? 0 : batch * s.source.pixels / (s.down.step * s.across.step);
+  return common + kPerFilter * filters * makings + kPerSearchedPixel * searched + kPerCall;
 }
 
 Tiles cheapest_tiles(const Shape& s) {
   constexpr int kKinds = sizeof kTiles / sizeof(Tile), kMostPoints = 36;  // more would round more
   Tiles best;
-  if (!s.down.has_strands() || !s.across.has_strands()) return best;
+  if (s.depthwise || !s.down.has_strands() || !s.across.has_strands()) return best;
   AxisCost costs[2][kKinds];
   for (int k = 0; k < 2 * kKinds; ++k) {
     const TiledAxis axis{k % 2 ? s.across : s.down, kTiles + k / 2};
@@ -141,15 +150,15 @@ struct Tiling : Shape {
     list_cells();
     // A slice of a panel should stay in the nearest cache, and all its points' in the next.
     const Index depth = ceil_div(cells.size(), phases.size());
-    Index widest = depth == 1 ? 128 : depth < 4 ? 64 : depth < 10 ? 32 : 16;
-    while (widest > 16 && widest * panel * matrices / phases.size() > 110000) widest /= 2;
-    slices = ceil_div(inputs, widest);
+    Index widest = depth == 1 ? 128 : depth <= 4 ? 64 : depth < 10 ? 32 : 16;
+    while (widest > 16 && widest * panel * matrices / phases.size() > 220000) widest /= 2;
+    slices = depthwise ? 1 : ceil_div(inputs, widest);
     slice = least(inputs, round_up(ceil_div(inputs, slices), 16));
-    matrix = spread(slice * panel);
+    matrix = depthwise ? panel : spread(slice * panel);
     size_blocks();
   }
 
-  Index filter_floats() const { return c.groups * panels * slices * matrices * matrix; }
+  Index filter_floats() const { return groups * panels * slices * matrices * matrix; }
   Index rows() const { return samples * lines * columns; }
   Index all_rows() const { return c.batch * down.tiles * across.tiles; }
 
@@ -206,12 +215,15 @@ struct Tiling : Shape {
 
   // Few enough rows for L2 to hold their sources, but enough to repay fetching, or making, filters.
   Index wanted_rows() const {
-    const Index per_row = points * slots * down.advance * across.advance;
-    if (kind == Kind::kWeightGrad) return direct ? 192 : 96;
-    if (filter_floats() > kAheadFloats) return direct ? 384 : 144;
-    const Index fitting = 100000 / (per_row * round_up(inputs, kLanes) +
-                                    points * panel * phases.size() * result.planar);
-    return least(192, most(direct ? 96 : 36, fitting));
+    constexpr Index kInL2 = 100000, kMostFloats = 6 << 20, kFewest = 48;
+    const Index per_channel = points * slots * down.advance * across.advance;
+    const Index per_row = per_channel * round_up(inputs, kLanes);
+    if (kind == Kind::kWeightGrad && direct) return depthwise ? 96 : 192;
+    if (filter_floats() > kAheadFloats)
+      return least(direct ? 384 : 144, most(kFewest, kMostFloats / per_row));
+    if (kind == Kind::kWeightGrad) return least(96, most(kFewest, kInL2 / (per_channel * slice)));
+    const Index sheet = result.planar * points * panel * phases.size();
+    return least(192, most(direct ? 96 : kFewest, kInL2 / (per_row + sheet)));
   }
 
   void size_blocks() {

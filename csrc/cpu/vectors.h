@@ -23,12 +23,14 @@ float dot(const float* a, const float* b, Index length) {
   double total = 0;
   for (Index k = 0; k < length;) {
     const Index end = least(length, k + kRun);
-    Vec sums[4] = {};
-    while (k + 4 * kLanes <= end) {
-      DUDLEY_UNROLL for (Vec& sum : sums) sum += load(a + k) * load(b + k), k += kLanes;
+    Vec sums[4] = {}, rest{};
+    for (; k + 4 * kLanes <= end; k += 4 * kLanes) {
+      DUDLEY_UNROLL for (int n = 0; n < 4; ++n) {
+        sums[n] += load(a + k + n * kLanes) * load(b + k + n * kLanes);
+      }
     }
-    for (; k < end; k += kLanes) sums[0] += load(a + k, end - k) * load(b + k, end - k);
-    total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; k < end; k += kLanes) rest += load(a + k, end - k) * load(b + k, end - k);
+    total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]) + rest);
   }
   return total;
 }

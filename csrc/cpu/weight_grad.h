@@ -12,9 +12,8 @@ struct WeightGrad {
   const Rows rows{t};
   const Panels panels{t};
   // A split costs as much as some tens of rows.
-  Index splits =
-      most(1, least(least(t.blocks, t.all_rows() / 384),
-                    kMaxSplits / (t.c.groups * ceil_div(t.inputs * t.outputs, 64 * 128))));
+  Index splits = most(1, least(least(t.blocks, t.all_rows() / 384),
+                               kMaxSplits / (t.groups * ceil_div(t.inputs * t.outputs, 64 * 128))));
   const Index plane = spread(t.rows() * t.panel), deltas_size = t.points * plane;
 
   // Whether the result stands, which a transformed one does only if it is finite.
@@ -24,7 +23,7 @@ struct WeightGrad {
     Index wide = least(t.panels, 256 / t.panel);
     Index deep = one_block ? t.slices : least(t.slices, most(1, (1 << 20) / (wide * panels.size)));
     const auto count_items = [&] {
-      return splits * t.c.groups * ceil_div(t.slices, deep) * ceil_div(t.panels, wide);
+      return splits * t.groups * ceil_div(t.slices, deep) * ceil_div(t.panels, wide);
     };
     while (pieces_for(count_items(), threads, deep * wide) > 1) {
       Index& longer = wide == 1 || (deep > 1 && deep * t.slice > wide * t.panel) ? deep : wide;
@@ -43,8 +42,8 @@ struct WeightGrad {
       float *canvas = buffers[0], *sheet = buffers[1], *deltas = buffers[3], *packed = buffers[5];
       const Span slices = part(item % depths, deep, t.slices);
       const Span band = part(item / depths % widths, wide, t.panels);
-      const Index group = item / depths / widths % t.c.groups,
-                  split = item / depths / widths / t.c.groups;
+      const Index group = item / depths / widths % t.groups,
+                  split = item / depths / widths / t.groups;
       const Index begin = t.blocks * split / splits, end = t.blocks * (split + 1) / splits;
       float* d_weight = out.weight + split * t.c.out_channels * panels.packing.length;
       float* d_bias = out.bias && !slices.first ? out.bias + split * t.c.out_channels : nullptr;
@@ -76,7 +75,7 @@ struct WeightGrad {
               if (k + 1 == band.count)
                 ahead.add(x, t.source, t.sources_of(next, later), next.samples.count);
             }
-            ahead.spread_over(ceil_div(channels.count, kTileRows) * t.matrices *
+            ahead.spread_over((t.depthwise ? 1 : ceil_div(channels.count, kTileRows)) * t.matrices *
                               ceil_div(b.rows(), kTurn));
             float* sums =
                 buffers[4] + (one_block ? 0 : (slice - slices.first) * wide + k) * panels.size;
@@ -100,10 +99,11 @@ struct WeightGrad {
         const float* b = all.b + (i * t.across.tile->points + j) * plane;
         for (const Cell& cell : t.cells) {
           if (!cell.down.points.holds(i) || !cell.across.points.holds(j)) continue;
-          multiply(
-              AlongPixels{all.a + rows.offset(cell, i, j), all.places, b, all.length,
-                          all.lookahead},
-              {out.values + cell.matrix(i, j) * t.matrix, out.rows, out.width, out.accumulate});
+          const AlongPixels terms{all.a + rows.offset(cell, i, j), all.places, b, all.length,
+                                  all.lookahead};
+          const Sums sums{out.values + cell.matrix(i, j) * t.matrix, out.rows, out.width,
+                          out.accumulate};
+          t.depthwise ? multiply_by_lane(terms, sums) : multiply(terms, sums);
         }
       }
     }

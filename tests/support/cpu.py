@@ -58,8 +58,17 @@ def thin_shape(dice, mirrored=False):
     return Geometry(*channels, *kernel, *stride, *padding), (dice.randint(1, 5), channels[0], *size)
 
 
+def depthwise_shape(seed):
+    geometry, (batch, _, *size) = cases.random_conv(seed, spare=40)
+    width, kernel_w = 16 * (1 + seed % 3), geometry.kernel_w + 1
+    geometry = geometry._replace(in_channels=width, out_channels=width, groups=width)
+    return geometry._replace(kernel_w=kernel_w), (batch, width, size[0], size[1] + 3)
+
+
 def ragged_shape(seed):
     dice = random.Random(seed)
+    if seed % 12 == 1:
+        return depthwise_shape(seed)
     if seed % 4 == 1:
         return cases.random_conv(seed, widths=(1, 3, 8, 19, 40, 150), spare=25)
     return thin_shape(dice, mirrored=seed % 4 == 3) if seed % 4 else winograd_shape(dice)

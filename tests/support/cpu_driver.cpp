@@ -72,6 +72,8 @@ Conv random_conv(int trial) {
     c.out_height = pick({1, 9, 37}), c.out_width = pick({9, 67, 130});
     c.stride_h = std::min(c.stride_h, c.kernel_h), c.stride_w = std::min(c.stride_w, c.kernel_w);
     if (mirrored) std::swap(c.in_channels, c.out_channels), c.stride_h = c.stride_w = 1;
+  } else if (trial % 16 == 4) {
+    c.in_channels = c.out_channels = c.groups = pick({16, 32, 48});
   } else if (trial % 16 == 0) {
     c.kernel_h = c.kernel_w = c.stride_h = c.stride_w = 1, c.pad_h = c.pad_w = 0;
   }
