@@ -56,7 +56,7 @@ def test_checkpoint_format_1_has_its_documented_contents(run):
         "--recipe default",
         "--recipe wgan-gp --set critic_steps=2",
         "--recipe gan",
-        "--recipe 10r1-1dv",
+        "--recipe 10r1-1dv --set mapper_depth=1",
     ],
 )
 def test_resuming_is_exact(options, data, monkeypatch):
@@ -122,6 +122,7 @@ def test_samples_come_at_the_datas_size_and_follow_the_seed(run):
         ("train digits --overwrite --set rate=1", "no such setting"),
         ("train digits --overwrite --set beta1=1", "beta1 must be at least 0 and below 1"),
         ("train digits --overwrite --set bound=sigmoid", "one of linear, tanh, softplus, none"),
+        ("train digits --overwrite --set mapper_depth=2", "a setting of model=stylegan2"),
         ("train nowhere --overwrite --out runs/digits", "nowhere does not exist"),
         ("train digits --overwrite --set lr=1e300", "lr must be at least 0 and below 1e+30"),
         ("train digits --out digits", "holds some of the training data"),

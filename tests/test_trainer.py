@@ -111,6 +111,12 @@ def test_stylegan2_has_the_four_pass_critic_and_a_slow_mapper():
     assert (slow / usual).item() == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_recipe_sets_the_mappers_depth(depth):
+    recipe = overridden(RECIPES["10r1-1dv"], ["width=1", f"mapper_depth={depth}"])
+    assert len(networks(recipe, Frame(1, 32, 32))[0].mapper) == depth
+
+
 def test_a_modulated_conv_equals_one_with_a_weight_for_each_sample():
     layer = df.models.stylegan2.ModulatedConv(3, 4).double()
     x, w = torch.randn(2, 3, 5, 5).double(), torch.randn(2, 512).double()

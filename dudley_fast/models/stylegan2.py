@@ -118,10 +118,10 @@ def doubled(x: Tensor) -> Tensor:
 
 
 class StyleGenerator(nn.Module):
-    def __init__(self, widths: list[int], channels: int) -> None:
+    def __init__(self, widths: list[int], channels: int, mapper_depth: int) -> None:
         super().__init__()
         size = STYLE_LATENT_SIZE
-        mapper = (ScaledLayer(size, size, rate=MAPPER_RATE) for _ in range(MAPPER_DEPTH))
+        mapper = (ScaledLayer(size, size, rate=MAPPER_RATE) for _ in range(mapper_depth))
         self.mapper, self.start = nn.Sequential(*mapper), nn.Parameter(torch.randn(widths[0], 4, 4))
         self.rising = nn.ModuleList(ModulatedConv(a, b) for a, b in pairwise(widths))
         self.level = nn.ModuleList(ModulatedConv(width, width) for width in widths)
@@ -159,9 +159,13 @@ def stylegan2_critic(
 
 
 def stylegan2_generator(
-    size: int = 128, channels: int = 3, width: int = 32, max_width: int = 256
+    size: int = 128,
+    channels: int = 3,
+    width: int = 32,
+    max_width: int = 256,
+    mapper_depth: int = MAPPER_DEPTH,
 ) -> nn.Module:
     """(N, 512) noise to (N, channels, size, size) images, which learn to lie in [-1, 1]."""
-    return accelerate(
-        StyleGenerator(widths_from_the_image(size, channels, width, max_width)[::-1], channels)
-    )
+    checks.whole_number("mapper_depth", mapper_depth, least=0)
+    widths = widths_from_the_image(size, channels, width, max_width)[::-1]
+    return accelerate(StyleGenerator(widths, channels, mapper_depth))

@@ -142,6 +142,8 @@ class Run:
             save_checkpoint(self.folder.path, state)
 
     def restore(self, state: dict[str, Any], steps: int) -> None:
+        # A run from before a setting existed has that setting's default.
+        state = state | {"recipe": asdict(Recipe(**state["recipe"]))}
         recipe = self.identity["recipe"]
         if not state["recipe"]["average"] and recipe["average"] == Recipe.average:
             recipe["average"] = 0  # the run's own setting holds against the default

@@ -15,7 +15,12 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "norm": ("rms", "l2"),
     "precision": ("fp32", "bf16"),
 }
-COUNTS = {"width": 512, "batch_size": 2**16, "critic_steps": 100}
+COUNTS = {
+    "width": (1, 512),
+    "batch_size": (1, 2**16),
+    "critic_steps": (1, 100),
+    "mapper_depth": (0, 32),
+}
 FRACTIONS = ("beta1", "beta2", "lr_decay", "average")
 LARGEST = 1e30  # well within float32
 WORDS = {"true": True, "false": False, "none": None}
@@ -52,6 +57,7 @@ class Recipe:
     grad_norm: float = 0.0
     average: float = 0.99
     precision: Literal["fp32", "bf16"] = "fp32"
+    mapper_depth: int = 8
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -61,6 +67,8 @@ class Recipe:
             raise ValueError("loss=logistic has its own bound, so it needs bound=none")
         if self.model == "stylegan2" and (self.batch_norm or not self.weight_norm):
             raise ValueError("weight_norm and batch_norm are settings of model=dudley")
+        if self.model == "dudley" and self.mapper_depth != Recipe.mapper_depth:
+            raise ValueError("mapper_depth is a setting of model=stylegan2")
 
 
 def broken_rule(name: str, value: Any) -> str | None:
@@ -68,8 +76,9 @@ def broken_rule(name: str, value: Any) -> str | None:
         listed = ", ".join(str(choice).lower() for choice in CHOICES[name])
         return None if value in CHOICES[name] else f"one of {listed}"
     if name in COUNTS:
-        fits = type(value) is int and 1 <= value <= COUNTS[name]
-        return None if fits else f"a whole number from 1 to {COUNTS[name]}"
+        least, most = COUNTS[name]
+        fits = type(value) is int and least <= value <= most
+        return None if fits else f"a whole number from {least} to {most}"
     if name == "multiplier" and value is None:
         return None
     limit = 1 if name in FRACTIONS else LARGEST

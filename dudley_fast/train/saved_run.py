@@ -27,7 +27,7 @@ def networks(recipe: Recipe, frame: Frame) -> tuple[nn.Module, nn.Module, int]:
     if frame.size not in models.STYLE_SIZES:
         raise RunError(f"model=stylegan2 takes images of up to {max(models.STYLE_SIZES)} a side")
     return (
-        models.stylegan2_generator(*shape),
+        models.stylegan2_generator(*shape, mapper_depth=recipe.mapper_depth),
         models.stylegan2_critic(*shape),
         models.STYLE_LATENT_SIZE,
     )
