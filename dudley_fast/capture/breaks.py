@@ -23,6 +23,7 @@ PLAIN_WORDS = {
     r"register_hook|backward hook": "it has a hook on a gradient",
     r"torch\.compiler\.disable": "it calls a function under `torch.compiler.disable`",
     r"`isinstance` in file `[^`]*jit": "it calls torch.jit.isinstance, which Dynamo does not trace",
+    r"sourceless builder": "it uses an object that Dynamo does not trace",
     r"how to trace \w+ ?\w* `(?:<class ')?([\w.]+)": r"it calls \1, which Dynamo does not trace",
     r"marked as skipped\n.*?`([\w.]*\w)": r"it calls \1, which Dynamo does not trace",
 }
