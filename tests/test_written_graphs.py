@@ -51,7 +51,7 @@ nn.utils.parametrizations.spectral_norm(critic[-1])
 nn.utils.weight_norm(critic[-3])
 fake = generator(torch.randn(2, 100))
 df.DudleyLoss().critic(critic, fake.detach(), fake).loss.backward()
-assert critic(fake).grad_fn.name() == "StackBackward"
+assert (scores := critic(fake)).grad_fn.name() == "StackBackward"
 assert not {"torch._dynamo", "triton"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)
