@@ -56,6 +56,11 @@ def form_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return check if len(unique) == len(tensors) else with_repeats
 
 
+# `torch.empty_strided(shape, strides, dtype)` on the current device, at half the cost.
+allocators = {
+    kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")
+}
+
 # Settings, at a tenth of the cost of their public getters.
 float32_precision = torch._C._get_fp32_precision_getter
 is_deterministic = torch._C._get_deterministic_algorithms

@@ -118,7 +118,7 @@ def stock_outputs(
         results = stock_open_results(plan, images, parameters, unit)
     else:
         results = stock_results(plan, images, parameters)
-    for k, ndim, planar, _ in plan.outputs:
+    for k, ndim, planar, *_ in plan.outputs:
         layout = memory_format(looks_planar(images) if planar is None else planar)
         outputs.append(from_images(results[k + 1].contiguous(memory_format=layout), ndim))
     return tuple(outputs)

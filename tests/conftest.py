@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import dudley_fast as df
+from dudley_fast import _torch
 from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.gpu.native import load_extension
 from dudley_fast.binding import forget_bindings
@@ -110,9 +111,8 @@ def device(request, monkeypatch, precision):
 
     monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty_strided", poisoned(torch.Tensor.new_empty_strided, 255)
-    )
+    for kind, allocate in _torch.allocators.items():
+        monkeypatch.setitem(_torch.allocators, kind, poisoned(allocate, 255))
     with df.use_backend("triton"):
         yield torch.device("cpu" if INTERPRETED else "cuda")
 

@@ -6,13 +6,14 @@ it, its second records what it does, and from the third on that record is replay
 """
 
 from .bindings import Binding, Bindings, forget_bindings
-from .recording import Computed, do_not_replay, launch, launching, recorder
+from .recording import Computed, Recorder, do_not_replay, launch, launching, recorder
 from .saving import Saved, flattened, in_plain_copy
 
 __all__ = [
     "Binding",
     "Bindings",
     "Computed",
+    "Recorder",
     "Saved",
     "do_not_replay",
     "flattened",

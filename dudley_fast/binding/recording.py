@@ -66,6 +66,7 @@ class Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         self.context: Callable[[], AbstractContextManager[Any]] | None = None  # around a replay
         self.is_faithful, self.is_paused = True, False
+        self.device_kind = inputs[0].untyped_storage().device.type
         self.inputs = [self.new(tensor, "input").buffer for tensor in inputs]
 
     def remember(self, tensor: Tensor, view: View) -> View:

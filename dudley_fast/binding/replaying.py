@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from .. import _torch
 from .arenas import Lifetime, Place, packed
 from .forms import Form, leaves, mapped
 from .recording import Buffer, Call, Computed, Recorder, View
@@ -41,8 +42,10 @@ def places_of(
 
 
 class Writer:
-    def __init__(self, inputs: Sequence[Buffer], places: dict[Buffer, Place]) -> None:
-        self.places = places
+    def __init__(
+        self, inputs: Sequence[Buffer], places: dict[Buffer, Place], allocator: Any
+    ) -> None:
+        self.places, self.allocator = places, allocator
         self.names = {buffer: f"t{index}" for index, buffer in enumerate(inputs)}
         self.blanks: dict[Buffer, View] = {}  # the view as which a buffer is allocated
         self.variables: dict[Any, str] = {}
@@ -52,7 +55,7 @@ class Writer:
     def constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int):
             return repr(value)
-        self.constants[name := f"c{len(self.constants)}"] = value
+        self.constants[name := f"c{id(value)}"] = value
         return name
 
     def once(self, key: Any, expression: Callable[[], str]) -> str:
@@ -63,8 +66,10 @@ class Writer:
         return self.variables[key]
 
     def blank(self, form: Form) -> str:
-        dtype = self.constant(form.dtype)
-        return f"t0.new_empty_strided({tuple(form.shape)}, {form.strides}, dtype={dtype})"
+        sides, dtype = f"{tuple(form.shape)}, {form.strides}", self.constant(form.dtype)
+        if self.allocator is None:
+            return f"t0.new_empty_strided({sides}, dtype={dtype})"
+        return f"{self.constant(self.allocator)}({sides}, {dtype})"
 
     def name(self, buffer: Buffer) -> str:
         """Allocates it at its first mention."""
@@ -151,7 +156,10 @@ def replay_of(
     record: Recorder, results: Any, trees: Sequence[Any], packs_saved: bool
 ) -> Callable[..., tuple[Any, Saved]]:
     """`results` and `trees` hold the record's views."""
-    writer = Writer(record.inputs, places_of(record.calls, results, trees, packs_saved))
+    # Only a record with a context makes its GPU the current one.
+    is_current = record.device_kind == "cpu" or record.context is not None
+    allocator = _torch.allocators.get(record.device_kind) if is_current else None
+    writer = Writer(record.inputs, places_of(record.calls, results, trees, packs_saved), allocator)
     lasting = leaves(View, (results, trees))
     for view in lasting:
         buffer = view.buffer

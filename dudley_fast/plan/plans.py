@@ -14,6 +14,7 @@ class Output(NamedTuple):
     ndim: int = 4
     planar: bool | None = None  # None: as the input is
     written: bool = True  # the caller may write to it
+    any_format: bool = False  # nothing can tell, so `planar` is only a preference
 
 
 class Sizes(NamedTuple):
@@ -21,7 +22,7 @@ class Sizes(NamedTuple):
 
     geometries: tuple[Geometry, ...]
     conv_inputs: tuple[tuple[int, ...], ...]  # their shapes. A transposed conv's is its output
-    all_planar: bool  # whether the input and every output are
+    all_planar: bool  # whether the input is, and every output may be
 
     @property
     def activations(self) -> int:

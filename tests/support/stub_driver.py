@@ -22,6 +22,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import CudaDriver
 
+from dudley_fast import _torch
 from dudley_fast.backends import choice
 from dudley_fast.backends.gpu import tuned
 
@@ -110,9 +111,7 @@ def serving(folder, cuda):
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", run),
         mock.patch.multiple(torch, empty=zeroed(torch.empty), empty_like=zeroed(torch.empty_like)),
-        mock.patch.object(
-            torch.Tensor, "new_empty_strided", zeroed(torch.Tensor.new_empty_strided)
-        ),
+        mock.patch.dict(_torch.allocators, cpu=zeroed(_torch.allocators["cpu"])),
         mock.patch.object(choice, "load_extension", return_value=recorder),
         mock.patch.multiple(tuned, agrees=lambda *_, **__: True, gpu_seconds=later_is_faster),
     ):

@@ -72,7 +72,8 @@ def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
 
 def converting_pays(sizes: Sizes) -> bool:
     """Whether channels-last kernels win back what it costs to get there from NCHW, and back."""
-    return len(sizes.geometries) > 1 and sizes.activations > sizes.weights
+    has_maps = any(min(shape[2:]) > 1 for shape in sizes.conv_inputs)
+    return has_maps and len(sizes.geometries) > 1 and sizes.activations > sizes.weights
 
 
 def outweighs_its_output(geometry: Geometry, shape: Sequence[int]) -> bool:

@@ -31,6 +31,10 @@ def is_indifferent(node: Node, effects: Effects) -> bool:
     return call.op.any_format
 
 
+def counts_as_planar(node: Node) -> bool:
+    return example(node).ndim != 4 or looks_planar(example(node))
+
+
 def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) -> set[Node]:
     """Returns those of the runs' `results` that are to be stored planar."""
     stored_planar: set[Node] = set()
@@ -39,7 +43,7 @@ def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) ->
         if not is_tensor(node) or example(node).ndim < 3:
             continue
         particular = [user for user in node.users if not is_indifferent(user, effects)]
-        planar = example(node).ndim != 4 or looks_planar(example(node))
+        planar = counts_as_planar(node)
         if node in results:
             if effects.has_hidden_writes(node) or len(particular) == len(node.users):
                 stored_planar.update([node] * planar)

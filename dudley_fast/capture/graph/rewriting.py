@@ -14,7 +14,7 @@ from ...dispatch import SharedWeights, run_plan, run_trunk
 from ..lazy_weight import lazy_weight
 from . import calls
 from .effects import Effects
-from .layouts import eager_planar, settle_layouts
+from .layouts import counts_as_planar, eager_planar, settle_layouts
 from .linearity import bounds_of
 from .links import Link
 from .nodes import (
@@ -226,10 +226,11 @@ class Rewriter:
                 output.replace_input_with(norm, self.call(output, lazy_weight, *operands))
 
     def plan(self, fused: FusedRun, planar: set[Node], from_outside: bool) -> Node:
-        outputs = [
-            (step, fused.links[step].ndim, node in planar or example(node).ndim < 3, written)
-            for node, (step, written) in fused.results.items()
-        ]
+        outputs = []
+        for node, (step, written) in fused.results.items():
+            is_planar = node in planar or example(node).ndim < 3
+            any_format = counts_as_planar(node) and not is_planar
+            outputs.append((step, fused.links[step].ndim, is_planar, written, any_format))
         layers = fused.layers
         if not all(has_fixed_shapes(v, options) for v, options, *_ in layers):
             return self.call(

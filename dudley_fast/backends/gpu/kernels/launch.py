@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
+from copy import copy
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ....binding import Computed, launching, recorder
+from ....binding import Computed, Recorder, launching, recorder
 from ....layout import channels_last, is_channels_last
 from ....plan.geometry import Geometry
 from ..devices import replay_on_device_of
@@ -47,12 +48,23 @@ def launch(
         if record and INTERPRETED:
             record.note_launch(partial(kernel[(programs,)], **options), args, by_address=False)
         elif record:
-            # The JIT's own last call, without the hooks of Triton's profiler.
-            driver = triton.runtime.driver.active
-            stream = Computed(driver.get_current_stream, (driver.get_current_device(),))
-            function = compiled.function, compiled.packed_metadata, None, None, None
-            record.note_launch(compiled.run, (programs, 1, 1, stream, *function, *args))
+            note_compiled_launch(record, compiled, programs, args)
             replay_on_device_of(args[0])
+
+
+def note_compiled_launch(record: Recorder, compiled: Any, programs: int, args: Any) -> None:
+    """The JIT's own last call, without the hooks of Triton's profiler."""
+    driver, launcher = triton.runtime.driver.active, compiled.run
+    stream = Computed(driver.get_current_stream, (driver.get_current_device(),))
+    args = programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *[None] * 3, *args
+    # Without scratch memory or instruments, the launcher's Python only rearranges its arguments.
+    needs = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
+    if hasattr(launcher, "launch") and not any(getattr(launcher, name, 0) for name in needs):
+        rearranging = copy(launcher)
+        rearranging.launch = lambda *given: record.note_launch(launcher.launch, given)
+        rearranging(*args)
+    else:
+        record.note_launch(launcher, args)
 
 
 @cache
