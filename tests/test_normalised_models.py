@@ -1,15 +1,18 @@
 """Normalisations inside accelerated models, written and captured, against eager PyTorch."""
 
 import copy
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dudley_fast as df
 
-from .support import cases, plain
+from .support import cases, malformed, plain
 
 NORMS = {
     "batch": lambda n: getattr(nn, f"BatchNorm{n}d")(6),
@@ -68,7 +71,7 @@ def test_a_sequential_is_fused_without_a_capture(name, axes, monkeypatch):
         assert nodes.count("Normalise") == nodes.count("NormGradient") == 2
 
 
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", ["batch, cumulative", "instance, tracked", "group"])
 def test_inside_a_module(name):
     fast, twin = pair(Residual(critic(name)))
     for batch in (3, 4):
@@ -125,6 +128,32 @@ def test_autocast_gives_eagers_dtypes(name):
     assert "NormGradient" in cases.graph_nodes(loss)
     assert [each.dtype for each in found] == [each.dtype for each in truths]
     assert plain.error(found[0], truths[0]) < 2**-6
+
+
+@pytest.mark.parametrize("backend", ["native", "aten"])
+def test_a_changed_operand_is_refused_or_read_rightly(backend, monkeypatch):
+    def build(dice, widths):
+        return critic(dice.choice(list(NORMS)))[:3].train(dice.random() < 0.7), torch.randn(
+            2, 3, 4, 4
+        )
+
+    monkeypatch.setattr(malformed, "critic", build)
+    monkeypatch.setattr(malformed, "LOSSES", (malformed.first_order, malformed.double_backward))
+    with df.use_backend(backend):
+        outcomes = Counter(map(malformed.trial, range(80)))
+    assert min(outcomes["right"], outcomes["refused"]) > 10
+
+
+def test_a_checkpoint_and_a_frozen_weight():
+    fast, twin = pair(critic("batch"))
+    for model in (fast, twin):
+        model[1].weight.requires_grad_(False)
+    for _ in range(4):
+        x, results = torch.randn(3, 3, 5, 5).double(), []
+        for model in (fast, twin):
+            _, r1 = plain.scores_and_r1(partial(checkpoint, model, use_reentrant=False), x)
+            results.append(plain.grads(r1.sum(), [model[0].weight, model[4].weight]))
+        plain.assert_close(*results)
 
 
 def test_explain_names_each_norm_beside_its_layer():

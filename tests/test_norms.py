@@ -1,6 +1,8 @@
 """BatchNorm, InstanceNorm and GroupNorm on each back end, against torch's own in float64."""
 
 import random
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,6 +136,16 @@ def test_the_cpu_kernels_give_the_same_bits_on_any_number_of_threads(kind):
     finally:
         torch.set_num_threads(before)
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@pytest.mark.compiles
+def test_the_cpu_kernels_are_clean_under_the_sanitizers(tmp_path):
+    root, driver = Path(__file__).parents[1], tmp_path / "driver"
+    sources = "csrc/cpu/norms.cpp csrc/cpu/pages.cpp tests/support/norms_driver.cpp -Icsrc/cpu"
+    checked = "-std=c++17 -fopenmp -fsanitize=address,undefined -fno-sanitize-recover"
+    options = f"{sources} {checked} -DDUDLEY_LANES=4 -DDUDLEY_NORMS=portable_norms".split()
+    subprocess.run(["g++", *options, "-o", driver], cwd=root, check=True)
+    assert subprocess.check_output(driver, text=True) == "60\n"
 
 
 def check_a_large_mean(kind, device="cpu"):

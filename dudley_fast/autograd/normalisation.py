@@ -92,6 +92,12 @@ class Unsaved:
         return list(self.tensors)
 
 
+def wanted_among(edges: Sequence[Any], images: int) -> list[bool]:
+    """The weight and the bias follow the `images`. They share one answer, since a yes is slow."""
+    learns = any(map(will_use, edges[images:]))
+    return [*map(will_use, edges[:images]), *[learns and bool(to) for to, _ in edges[images:]]]
+
+
 def recalled_with_extras(ctx: Any) -> tuple[Saved, tuple[Tensor, ...]]:
     """What the passes saved, and the tensors that follow it only for their history."""
     everything = recalled(ctx)
@@ -128,7 +134,7 @@ class Normalise(Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
-        passes, wanted = ctx.passes, [*map(will_use, ctx.next_functions)]
+        passes, wanted = ctx.passes, wanted_among(ctx.next_functions, 1)
         if grads[0] is None or not any(wanted):
             return (None,) * (2 + len(wanted))
         (saved, weight), records = recalled_with_extras(ctx), torch.is_grad_enabled()
@@ -163,7 +169,7 @@ class NormGradient(Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
-        wanted, given = [*map(will_use, ctx.next_functions)], [g is not None for g in grads]
+        wanted, given = wanted_among(ctx.next_functions, 2), [g is not None for g in grads]
         if not (any(given) and any(wanted)):
             return (None,) * (1 + len(wanted))
         saved, (dy, *weight) = recalled_with_extras(ctx)

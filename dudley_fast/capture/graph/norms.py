@@ -34,8 +34,10 @@ def step_of(node: Node, call: Call) -> NormStep | None:
     frozen = not given.get(call.op.updates_if, True)
     if len(shape) > 4 or any(isinstance(each, Node) for each in (eps, momentum, groups)):
         return None
-    # What the kernels decline goes to torch's Python functions, which refuse more than its ops.
     is_a_pixel = all(type(side) is int and side == 1 for side in shape[2:])
+    if is_a_pixel and groups is not None:  # the statistics by channel would outweigh the values
+        return None
+    # What the kernels decline goes to torch's Python functions, which refuse more than its ops.
     if not inspect.isfunction(node.target) and (is_a_pixel or eps <= 0):
         return None
     momentum = None if momentum is None else float(momentum)
