@@ -3,7 +3,7 @@
 import pytest
 
 from .families import FAMILIES
-from .work import critics, generators, paper
+from .work import critics, generators, paper, variance
 
 HEADLINE_FAMILIES = "R3GAN", "HiFi-GAN multi-period"
 
@@ -56,6 +56,10 @@ def test_family(name, run, setting):
 @pytest.mark.parametrize("name", generators.GENERATORS)
 def test_generator(name, run, setting):
     run(generators.generator_step(name, setting))
+
+
+def test_the_variance_papers_iteration(run, setting):
+    run(variance.iteration(setting))
 
 
 def test_exact_lazy_and_finite_difference_r1(run, setting):

@@ -10,6 +10,7 @@ from .loss import DudleyLoss, scores_and_r1
 from .nn import (
     WNConv1d,
     WNConv2d,
+    WNConv3d,
     WNConvTranspose1d,
     WNConvTranspose2d,
     WNLinear,
@@ -25,6 +26,7 @@ __all__ = [
     "NoKnownBound",
     "WNConv1d",
     "WNConv2d",
+    "WNConv3d",
     "WNConvTranspose1d",
     "WNConvTranspose2d",
     "WNLinear",

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import checks, reference
+from . import checks, clips, reference
+from .autograd.engine import autocast_dtype
 from .autograd.head import critic_head, generator_head
 from .checks import Ints
 from .dispatch import is_traced, run_plan, traced_layer
@@ -23,6 +24,7 @@ __all__ = [
     "generator_loss",
     "wn_conv1d",
     "wn_conv2d",
+    "wn_conv3d",
     "wn_conv_transpose1d",
     "wn_conv_transpose2d",
     "wn_linear",
@@ -57,6 +59,42 @@ def wn_conv1d(
 ) -> Tensor:
     """`F.leaky_relu(F.conv1d(x, g * v / |v|, bias, ...), negative_slope)`; None: no activation."""
     return _wn_conv(1, x, v, g, bias, stride, padding, dilation, groups, None, negative_slope)
+
+
+def wn_conv3d(
+    x: Tensor,
+    v: Tensor,
+    g: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    negative_slope: float | None = None,
+) -> Tensor:
+    """`F.leaky_relu(F.conv3d(x, g * v / |v|, bias, ...), negative_slope)`; None: no activation."""
+    checks.values("x", x)
+    checks.parameters(v, g, bias)
+    checks.filter_shapes(v.shape, g.shape, 5)
+    options, extra = _conv_options(v.shape, stride, padding, dilation, groups)
+    slope, batch = checks.slope(negative_slope), _pad_ends(_batched(x, 3), extra)
+    if batch.shape[1] != (channels := v.shape[1] * groups):
+        raise ValueError(f"x has {batch.shape[1]} channels, but the layer takes {channels}")
+    if is_traced() or not clips.folding_pays(v, options, autocast_dtype(x) or x.dtype):
+        for name, value in {"v": v, "g": g, "bias": bias}.items():
+            if value is not None:
+                checks.values(name, value)
+        y = reference.activated(F.conv3d(batch, reference.weight_norm(v, g), bias, *options), slope)
+    else:
+        step = clips.flat_step(v.shape, options, slope, True, bias is not None)
+        plan, parameters = (
+            plan_of((step,), (Output(0, 5),)),
+            (v, g) if bias is None else (v, g, bias),
+        )
+        (y,) = clips.run_clips(
+            plan, batch, parameters, None, None, clips.depth_of(v.shape, options)
+        )
+    return y if x.ndim == 5 else y.squeeze(0)
 
 
 def wn_conv_transpose2d(
@@ -171,20 +209,26 @@ def _checked(axes: int, v: torch.Size, g: torch.Size, biased: bool, *options: An
     slope = checks.slope(options[-1])
     if axes == 0:
         return _Described(ConvStep(Geometry(v[1], v[0], is_linear=True), slope, True, biased), ())
-    stride = checks.per_axis("stride", options[0], axes, least=1)
-    dilation = checks.per_axis("dilation", options[2], axes, least=1)
-    padding = checks.padding(options[1], stride)
-    groups = checks.groups(options[3], v[0], "v's number of filters")
+    (stride, padding, dilation, groups), extra = _conv_options(v, *options[:4])
     output_padding = None
     if options[4] is not None:
         output_padding = checks.output_padding(options[4][0], options[1], stride, dilation)
+    geometry = conv_geometry(v, stride, padding, dilation, groups)
+    return _Described(ConvStep(geometry, slope, True, biased, output_padding), extra)
+
+
+def _conv_options(
+    v: torch.Size, stride: Ints, padding: Ints | str, dilation: Ints, groups: int
+) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """The four by axis, and a `_Described.end_padding`."""
+    stride = checks.per_axis("stride", stride, len(v) - 2, least=1)
+    dilation = checks.per_axis("dilation", dilation, len(v) - 2, least=1)
+    padding = checks.padding(padding, stride)
+    groups = checks.groups(groups, v[0], "v's number of filters")
     extra: tuple[int, ...] = ()
     if isinstance(padding, str):
         padding, extra = same_padding(v[2:], dilation)
-    geometry = conv_geometry(v, stride, padding, dilation, groups)
-    return _Described(
-        ConvStep(geometry, slope, True, biased, output_padding), extra if any(extra) else ()
-    )
+    return (stride, padding, dilation, groups), extra if any(extra) else ()
 
 
 @lru_cache(1024, typed=True)
@@ -227,13 +271,16 @@ def _wn_conv(
     if x.ndim == axes + 2 and not layer.end_padding:
         return _run(layer, x, v, g, bias, planar)
     checks.values("x", x)
+    y = _run(layer, _pad_ends(_batched(x, axes), layer.end_padding), v, g, bias, planar)
+    return y if x.ndim == axes + 2 else y.squeeze(0)
+
+
+def _batched(x: Tensor, axes: int) -> Tensor:
     if x.ndim not in (axes + 1, axes + 2):
         raise ValueError(
             f"x must have {axes + 2} dimensions ({axes + 1} unbatched), not shape {tuple(x.shape)}"
         )
-    batch = x if x.ndim == axes + 2 else x.unsqueeze(0)
-    y = _run(layer, _pad_ends(batch, layer.end_padding), v, g, bias, planar)
-    return y if x.ndim == axes + 2 else y.squeeze(0)
+    return x if x.ndim == axes + 2 else x.unsqueeze(0)
 
 
 def _pad_ends(images: Tensor, extra: Sequence[int]) -> Tensor:

@@ -1,5 +1,6 @@
 """Memory formats of 4-D tensors: planar (PyTorch's default) or channels-last."""
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -24,8 +25,8 @@ def blank_images(
 
 def looks_planar(x: Tensor) -> bool:
     """Whether `nn.Conv2d` would answer `x` in planar format. Ambiguous strides count as planar."""
-    _, channel_step, row_step, column_step = x.stride()
-    return not (0 < channel_step <= column_step <= row_step and x.shape[2] * x.shape[3] > 1)
+    _, channel_step, *_, row_step, column_step = x.stride()
+    return not (0 < channel_step <= column_step <= row_step and math.prod(x.shape[2:]) > 1)
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -43,7 +44,7 @@ def dense_images(x: Tensor) -> Tensor:
 
 def laid_out(x: Tensor, planar: bool) -> Tensor:
     # `to` also settles the strides of sides of 1, from which later convs take their format.
-    layout = memory_format(planar)
+    layout = torch.channels_last_3d if x.ndim == 5 and not planar else memory_format(planar)
     return x.to(memory_format=layout).contiguous(memory_format=layout)
 
 

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_matches_eager_at_several_batch_sizes(name):
+def test_each_family_matches_eager_at_several_batch_sizes(name, monkeypatch):
+    monkeypatch.setenv("DUDLEY_FAST_BACKEND", "aten")  # or narrow 3-D convs stay torch's own
     build, shape = FAMILIES[name]
     fast, twin = pair(build(16))
     shape = (1, 301) if shape[0] == 1 else shape

@@ -85,9 +85,9 @@ def test_explain_says_why_the_general_path_is_taken(build, words):
 
 def test_explain_says_why_a_layer_is_not_fused():
     model = df.accelerate(
-        Around(lambda m, x: m.deep(x[:, :, None])[:, :, 0], deep=nn.Conv3d(4, 4, 1))
+        Around(lambda m, x: m.deep(x[:, :, None])[:, :, 0], deep=nn.ConvTranspose3d(4, 4, 1))
     )
-    row = "deep", "conv3d", "there is no fused kernel for it", None
+    row = "deep", "conv_transpose3d", "there is no fused kernel for it", None
     assert row in df.explain(model, torch.randn(2, 3, 8, 8)).layers
 
 

@@ -28,8 +28,8 @@ def upsampler():
 
 
 MOSTLY_UNFUSED = {
-    "in a graph": lambda: Around(volumes, wide=nn.Conv3d(4, 64, 1)),
-    "at a break": lambda: Around(behind_a_break, wide=nn.Conv3d(4, 64, 1)),
+    "in a graph": lambda: Around(volumes, wide=nn.ConvTranspose3d(4, 64, 1)),
+    "at a break": lambda: Around(behind_a_break, wide=nn.ConvTranspose3d(4, 64, 1)),
     "in a Sequential": upsampler,
 }
 
@@ -50,5 +50,5 @@ def test_the_warning_gives_the_share_that_explain_does(name):
 
 
 def test_a_model_that_is_mostly_fused_does_not_warn():
-    model = df.accelerate(Around(volumes, wide=nn.Conv3d(4, 4, 1)))
+    model = df.accelerate(Around(volumes, wide=nn.ConvTranspose3d(4, 4, 1)))
     assert not warnings_of(lambda: model(torch.randn(2, 3, 8, 8)))

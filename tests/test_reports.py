@@ -41,7 +41,7 @@ def test_the_whole_flow_rehearsed(tmp_path):
     assert list(clone.glob("dudley_fast/_C*.so"))
     assert (len(results["parts"]), len(results["profile"])) == (11, 4)
     records = {record["test"]: record for record in results["benchmarks"]}
-    assert len(records) == len(results["benchmarks"]) == 2 * 28
+    assert len(records) == len(results["benchmarks"]) == 2 * 31
     peers = "eager", "channels-last", "three primitives", "torch.compile", "dudley_fast"
     replayed = (f"{name}, graph" for name in (*peers, "dudley_fast, Triton only"))
     assert set(records["test_whole_iteration[bf16]"]["variants"]) == {*peers, *replayed}

@@ -9,6 +9,7 @@ from torch import nn
 
 from .audio import Committee, PeriodCritic, ScaleCritic, SpectrogramCritic
 from .images import BatchNormCritic, ResidualCritic, StyleCritic
+from .video import VideoCritic
 
 # Each family's builder, which takes `shrink`, and the shape of one sample.
 FAMILIES: dict[str, tuple[Callable[[int], nn.Module], tuple[int, ...]]] = {
@@ -27,6 +28,8 @@ FAMILIES: dict[str, tuple[Callable[[int], nn.Module], tuple[int, ...]]] = {
         lambda shrink: BatchNormCritic(True, shrink, nn.InstanceNorm2d),
         (3, 64, 64),
     ),
+    # With fewer frames, oneDNN gives the last weight a wrong gradient in bfloat16.
+    "video PatchGAN": (VideoCritic, (3, 20, 32, 32)),
     "StyleGAN2": (lambda shrink: StyleCritic(True, shrink), (3, 32, 32)),
     "StyleGAN2, no deviation": (lambda shrink: StyleCritic(False, shrink), (3, 32, 32)),
     "R3GAN": (ResidualCritic, (3, 32, 32)),

@@ -84,9 +84,10 @@ def stock(module: nn.Module) -> nn.Module:
 
 
 def channels_last(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.ndim != 4:
+    ndim = value.ndim if isinstance(value, Tensor) else max(p.ndim for p in value.parameters())
+    if ndim < 4:
         return value
-    return value.to(memory_format=torch.channels_last)
+    return value.to(memory_format=torch.channels_last_3d if ndim == 5 else torch.channels_last)
 
 
 def stock_head(

@@ -45,6 +45,7 @@ STEPS = {
     "DCGAN": (logistic, "no R1", 64, 16),
     "PatchGAN": (logistic_r1, "R1", 64, 8),
     "PatchGAN, InstanceNorm": (logistic_r1, "R1", 64, 8),
+    "video PatchGAN": (logistic, "no R1", 32, 2),
     "StyleGAN2": (logistic_r1, "R1", 64, 8),
     "StyleGAN2, no deviation": (logistic_r1, "R1", 64, 8),
     "R3GAN": (relativistic, "R1 + R2", 256, 16),

@@ -11,9 +11,9 @@ from torch.nn.utils import parametrize
 from .. import _torch
 from ..convert.accelerated import restore, unwrapped
 from ..convert.copying import copied
-from ..nn import WNConv1d, WNConv2d, WNConvTranspose1d, WNConvTranspose2d, WNLinear
+from ..nn import WNConv1d, WNConv2d, WNConv3d, WNConvTranspose1d, WNConvTranspose2d, WNLinear
 
-LAYERS = WNConv1d, WNConv2d, WNConvTranspose1d, WNConvTranspose2d, WNLinear
+LAYERS = WNConv1d, WNConv2d, WNConv3d, WNConvTranspose1d, WNConvTranspose2d, WNLinear
 
 
 def twin(model: nn.Module) -> nn.Module:
@@ -54,6 +54,6 @@ def stock_forward(self: Any, x: Tensor, output_size: Sequence[int] | None = None
         padding = self.padding
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self.padded_sides(), self.padding_mode), 0
-        conv = F.conv1d if self.axes == 1 else F.conv2d
+        conv = getattr(F, f"conv{self.axes}d")
         y = conv(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
     return y if self.negative_slope is None else F.leaky_relu(y, self.negative_slope, inplace=True)

@@ -12,7 +12,7 @@ from .._torch import saving_hooks
 from ..backends import backend_name
 from ..plan.steps import ConvStep
 
-PRODUCTS = {2: "linear", 3: "conv1d", 4: "conv2d"}  # by the weight's dimensions
+PRODUCTS = {2: "linear", 3: "conv1d", 4: "conv2d", 5: "conv3d"}  # by the weight's dimensions
 
 
 class LayerReport(NamedTuple):

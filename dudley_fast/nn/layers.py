@@ -117,7 +117,7 @@ class WNConv(WNLayer):
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self.padded_sides(), self.padding_mode), 0
-        conv = functional.wn_conv2d if self.axes == 2 else functional.wn_conv1d
+        conv = (functional.wn_conv1d, functional.wn_conv2d, functional.wn_conv3d)[self.axes - 1]
         options = self.stride, padding, self.dilation, self.groups, self.negative_slope
         return conv(x, self.weight_v, self.weight_g, self.bias, *options)
 
@@ -149,6 +149,12 @@ class WNConv2d(WNConv):
     """`weight_norm(nn.Conv2d(...))`, then `LeakyReLU(negative_slope)` unless that is None."""
 
     axes = 2
+
+
+class WNConv3d(WNConv):
+    """`weight_norm(nn.Conv3d(...))`, then `LeakyReLU(negative_slope)` unless that is None."""
+
+    axes = 3
 
 
 class WNLinear(WNLayer):

@@ -31,6 +31,7 @@ LINEAR = {
     "other convs": [
         "{conv1d}(x.flatten(2)).unflatten(2, ({h}, {w}))",
         "F.conv3d(x.unsqueeze(2), {weight}[:, :, None], {bias}, padding=(0, 1, 1)).squeeze(2)",
+        "F.conv3d(x[:, None], {weight}[:1, None, :3], {bias}[:1], 1, 1).relu()[:, 0]",
         "F.conv_transpose1d(x.flatten(2), {weight}[..., 0], {bias}, 1, 1).reshape_as(x)",
         "F.conv_transpose2d(x, {weight}, bias={bias}, padding=1)",
         "F.conv_transpose3d(x[:, :, None], {weight}[:, :, None], {bias})[:, :, 0]",

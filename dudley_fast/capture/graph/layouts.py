@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 
+import torch
 from torch.fx import Graph, Node
 
 from ...autograd.linearised import constant_term
+from ...clips import run_clips
 from ...dispatch import run_plan
 from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
@@ -18,11 +20,13 @@ def eager_planar(node: Node) -> bool | None:
     value = example(node)
     if value.ndim == 4 and not looks_planar(value):
         return False if is_channels_last(value) else None
+    if value.ndim == 5 and not looks_planar(value):
+        return False if value.is_contiguous(memory_format=torch.channels_last_3d) else None
     return True if value.is_contiguous() else None
 
 
 def is_indifferent(node: Node, effects: Effects) -> bool:
-    if node.target in (run_plan, *PIECES) or op_name(node) == "size":
+    if node.target in (run_plan, run_clips, *PIECES) or op_name(node) == "size":
         return True
     if not is_tensor(node) or effects.has_hidden_writes(node) or eager_planar(node) is None:
         return False
@@ -32,7 +36,7 @@ def is_indifferent(node: Node, effects: Effects) -> bool:
 
 
 def counts_as_planar(node: Node) -> bool:
-    return example(node).ndim != 4 or looks_planar(example(node))
+    return example(node).ndim not in (4, 5) or looks_planar(example(node))
 
 
 def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) -> set[Node]:

@@ -158,10 +158,10 @@ for n in (1, 2, 3):
     define(f"avg_pool{n}d adaptive_avg_pool{n}d", Kind.MIX, **pooling)
     define(f"max_pool{n}d", Kind.MAX_POOL, F.max_pool2d_with_indices, **pooling)
     define(f"adaptive_max_pool{n}d", Kind.OTHER, F.adaptive_max_pool2d_with_indices, **pooling)
-    conv = {"last_axes": n + 1, "fusable": n < 3, **LINEAR}
-    define(f"conv{n}d", Kind.CONV, **conv)
+    conv = {"last_axes": n + 1, **LINEAR}
+    define(f"conv{n}d", Kind.CONV, fusable=True, **conv)
     transposed = torch.ops.aten.conv_transpose1d.default  # they differ only in their defaults
-    define(f"conv_transpose{n}d", Kind.CONV, transposed, **conv)
+    define(f"conv_transpose{n}d", Kind.CONV, transposed, fusable=n < 3, **conv)
 define("layer", Kind.CONV, LAYER, last_axes=3, fusable=True, **LINEAR)
 define("linear", Kind.MATRIX, last_axes=1, fusable=True, **LINEAR)
 define("matmul", Kind.MATRIX, last_axes=1, **LINEAR)

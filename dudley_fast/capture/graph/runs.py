@@ -108,7 +108,7 @@ class RunFinder:
         """That of the run's result and its source."""
         link, tail = run.links[-1], run.last
         is_open = link.slope is None and link.residual is None and not link.reshapes
-        if not is_open or run.adds_its_source or len(tail.users) != 1:
+        if not is_open or link.ndim == 5 or run.adds_its_source or len(tail.users) != 1:
             return False
         (node,) = tail.users
         call, terms = call_of(node), (node, tail, run.source)
@@ -130,7 +130,8 @@ class RunFinder:
         """The first run that reads its result. Other readers get that as an output."""
         link, tail = run.links[-1], self.tail_of(run)
         following = next((each for each in self.runs if each.source is tail), None)
-        if following is None:
+        # The frames are folded anew for each 3-D conv.
+        if following is None or 5 in (link.ndim, following.links[0].ndim):
             return False
         is_read_elsewhere = not set(tail.users) <= set(following.nodes())
         if (len(tail.users) > 1 and not past_other_readers) or (

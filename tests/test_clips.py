@@ -1,0 +1,164 @@
+"""3-D convs, as a drop-in layer and in captured critics."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+import dudley_fast as df
+
+from .support import cases, plain
+from .test_layers import derivatives
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:only 0%")
+
+
+class Plain(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = copy.deepcopy(layer).double()
+
+    def forward(self, x):
+        m = self.layer
+        options = m.stride, m.padding, m.dilation, m.groups
+        y = F.conv3d(x.double(), plain.normalised(m.weight_v, m.weight_g), m.bias, *options)
+        return plain.activated(y, m.negative_slope)
+
+
+def drawn(seed):
+    dice = random.Random(seed)
+    groups = dice.choice((1, 1, 2))
+    channels = [groups * dice.choice((8, 9) if groups > 1 else (1, 3, 8)) for _ in range(2)]
+    kernel, stride, padding, dilation = (
+        dice.choices(each, k=3) for each in ((1, 2, 3), (1, 2, 3), (0, 1), (1, 1, 2))
+    )
+    kernel[2] = 2  # a normalised filter of one number has no gradient
+    stride, padding = (1, "same") if seed % 5 == 4 else (stride, padding)
+    options = kernel, stride, padding, dilation, groups, seed % 7 > 0
+    layer = cases.shaken(
+        df.WNConv3d(*channels, *options, negative_slope=(0.2, None, 0.0)[seed % 3])
+    )
+    x = torch.randn(dice.randint(1, 2), channels[0], *(dice.randint(5, 6) for _ in range(3)))
+    if seed % 4 == 3:
+        return layer.to(memory_format=torch.channels_last_3d), x.to(
+            memory_format=torch.channels_last_3d
+        )
+    return layer, x
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_layer_matches_pytorch_to_the_third_order(seed):
+    layer, x = drawn(seed)
+    truth, x = Plain(layer), x.requires_grad_()
+    for _ in range(3):  # the last is a replay
+        with df.use_backend("native"):
+            plain.assert_close(derivatives(layer, x, 1), derivatives(truth, x, 1), 1e-4)
+    x = x.detach().double().requires_grad_()
+    for backend in "aten", "auto":  # which leaves float64 to torch's own conv
+        with df.use_backend(backend):
+            plain.assert_close(derivatives(layer.double(), x, 3), derivatives(truth, x, 3))
+            assert ("Stack" in cases.graph_nodes(layer(x))) == (backend == "aten")
+
+
+def test_a_wide_layer_is_folded_on_the_cpu_kernels():
+    layer, x = df.WNConv3d(3, 64, 4, 2, 1), torch.randn(1, 3, 4, 4, 4)
+    assert "Stack" in cases.graph_nodes(layer(x))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "Stack" not in cases.graph_nodes(y := layer(x))
+    assert y.dtype == torch.bfloat16
+
+
+def test_on_the_gpu_kernels(device, launches):
+    layer = cases.shaken(df.WNConv3d(2, 4, 3, 2, 1, negative_slope=0.2)).to(device)
+    x = torch.randn(2, 2, 3, 4, 3, device=device, requires_grad=True)
+    plain.assert_close(derivatives(layer, x, 1), derivatives(Plain(layer), x, 1), 1e-4)
+    assert {"conv_input_grad", "conv_forward", "conv_weight_grad"} <= set(launches)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "layout"),
+    [
+        ((2, 4, 4, 5, 6), {"padding": 1, "padding_mode": "replicate"}, torch.contiguous_format),
+        ((2, 4, 4, 5, 6), {"stride": (2, 1, 1)}, torch.channels_last_3d),
+        ((4, 4, 5, 6), {"padding": "valid"}, torch.contiguous_format),
+        ((2, 4, 4, 5, 6), {"groups": 2}, torch.contiguous_format),
+        ((0, 4, 4, 5, 6), {}, torch.contiguous_format),
+    ],
+)
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_a_layer_is_a_drop_in_from_the_same_seed(shape, options, layout, backend, monkeypatch):
+    monkeypatch.setenv("DUDLEY_FAST_BACKEND", backend)
+    torch.manual_seed(1)
+    layer = df.WNConv3d(4, 6, 3, **options)
+    torch.manual_seed(1)
+    stock, x = (
+        weight_norm(nn.Conv3d(4, 6, 3, **options)),
+        torch.randn(shape).to(memory_format=layout),
+    )
+    torch.testing.assert_close(layer(x), stock(x), check_stride=x.numel() > 0)
+    layer.load_state_dict(cases.shaken(stock).state_dict())
+    folded, compiled = df.fold(layer), torch.compile(layer, backend="eager", fullgraph=True)
+    assert type(folded) is nn.Conv3d
+    torch.testing.assert_close(
+        [layer(x).relu_(), folded(x), compiled(x)], [stock(x).relu(), *[stock(x)] * 2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((1, 2, 2, 4, 4), "2 frames"),
+        ((1, 5, 4, 4, 4), "5 channels.*takes 2"),
+        ((1, 2, 4, 2, 4), "too small"),
+        ((2, 4, 4), "5 dimensions"),
+    ],
+)
+def test_errors_name_their_cause(shape, message):
+    with pytest.raises(ValueError, match=message):
+        df.WNConv3d(2, 32, 3)(torch.ones(shape))
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout"), [("auto", torch.contiguous_format), ("aten", torch.channels_last_3d)]
+)
+def test_a_captured_critic_keeps_the_closed_form_and_its_features_formats(
+    backend, layout, monkeypatch
+):
+    monkeypatch.setenv("DUDLEY_FAST_BACKEND", backend)
+
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.block = weight_norm(nn.Conv3d(2, 4, 3, 2, 1)), nn.Conv3d(4, 4, 3, 1, 1)
+            self.last = df.WNConv3d(4, 3, (2, 1, 1), negative_slope=0.1)
+
+        def forward(self, x):
+            x = F.leaky_relu(self.first(x), 0.2, True)
+            features = x + self.block(x)
+            return self.last(features.relu()).mean((1, 2, 3, 4)), features
+
+    twin = Critic().double()
+    fast = df.accelerate(copy.deepcopy(twin))
+    for batch in 2, 3:
+        x = torch.randn(batch, 2, 5, 4, 6).to(torch.float64, memory_format=layout)
+        *ours, features = df.scores_and_r1(fast, x, has_aux=True)
+        found = [
+            [h, q, *plain.grads(h.sin().sum() + q.sum(), model.parameters())]
+            for model, (h, q) in (
+                (fast, ours),
+                (twin, plain.scores_and_r1(lambda x: twin(x)[0], x)),
+            )
+        ]
+        plain.assert_close(*found)
+        torch.testing.assert_close(features, twin(x)[1], check_stride=True)
+    explanation = df.explain(fast, x, has_aux=True)
+    assert explanation.closed_form
+    if backend == "aten":
+        assert explanation.fused_share == 1
+        assert explanation.layers[0].work == "weight norm + conv3d + bias + LeakyReLU(0.2)"
+    else:
+        assert "torch's own" in explanation.layers[0].why_not_fused
