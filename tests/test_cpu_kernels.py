@@ -72,6 +72,8 @@ def test_each_pass_is_within_1e_5_of_float64(seed, backend):
         (Geometry(300, 280, 3, 3, 1, 1, 1, 1), (2, 300, 8, 7)),
         (Geometry(280, 300, 4, 4, 2, 2, 1, 1), (5, 280, 8, 8)),
         (Geometry(32, 3, 4, 4, 2, 2, 1, 1), (2, 32, 12, 12)),
+        (Geometry(1500, 1), (600, 1500, 1, 1)),
+        (Geometry(70, 3, 4, 5), (9, 70, 4, 5)),
         (Geometry(40, 1), (1, 40, 30, 30)),
     ],
 )
@@ -253,7 +255,7 @@ def test_the_general_double_backward(kind):
         (Geometry(256, 256, 3, 3, 1, 1, 200, 200, 200, 200), (1, 256, 512, 512), False),
         (Geometry(512, 1, 4, 4, 1, 1, 1, 1), (8, 512, 8, 8), True),
         (Geometry(512, 1, 4, 4), (8, 512, 8, 8), True),
-        (Geometry(512, 1, 4, 4), (8, 512, 4, 4), False),
+        (Geometry(512, 1, 4, 4), (8, 512, 4, 4), True),
         (Geometry(100, 1000, is_linear=True), (1, 100, 1, 1), True),
         (Geometry(1000, 1000, is_linear=True), (1, 1000, 1, 1), False),
     ],
@@ -319,5 +321,5 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path)
     build = f"-DDUDLEY_LANES={lanes}", "-DDUDLEY_KERNELS=portable_kernels", f"-I{ROOT}/csrc/cpu"
     command = ["g++", *options.split(), *native, *build, *sources, "-o", tmp_path / "driver"]
     subprocess.run(command, check=True)
-    routes = "direct, mirrored, planar, shared filters, thin, winograd"
+    routes = "direct, dots, mirrored, planar, shared filters, thin, winograd"
     assert subprocess.check_output(tmp_path / "driver", text=True) == f"{routes}, all right\n"

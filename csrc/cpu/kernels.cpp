@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with DUDLEY_LANES and DUDLEY_KERNELS, the table's name.
+#include "dots.h"
 #include "faithful.h"
 #include "mirrored.h"
 #include "rule.h"
@@ -24,6 +25,7 @@ Conv stacked(Conv c, const float* sample_scale) {
 }
 
 Needs needs(const Conv& c) {
+  if (Dots::suits(c)) return {wins(c), "dots", Dots{c}.splits, 0};
   if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0};
   if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0};
   const Tiling forward = cheapest_tiling(c, Kind::kForward);
@@ -36,6 +38,7 @@ void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
 }
 
 void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads) {
+  if (Dots::suits(c)) return Dots{c}.forward(x, w, e, y, threads);
   if (Thin::suits(c)) return Thin{{c}}.forward(x, w, e, y, threads);
   if (Mirrored::suits(c)) return Mirrored{c}.forward(x, w, e, y, threads);
   Faithful{{stacked(c, e.sample_scale), Kind::kForward}, x, w, e, y, threads}.run();
@@ -43,18 +46,19 @@ void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float*
 
 void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, float* dx,
                 int threads) {
+  if (Dots::suits(c)) return Dots{c}.input_grad(dy, w, e, dx, threads);
   if (Thin::suits(c)) {
     Thin{{c}}.input_grad(dy, w, dx, threads);
     return finish_in_place(dx, input_of(c), c.batch, e, threads);
   }
   // The mirrored passes pad the deltas, and those zeros give NaN with an infinity.
   if (Mirrored::suits(c) && are_finite(c, w)) return Mirrored{c}.input_grad(dy, w, e, dx, threads);
-  Faithful{
-      {stacked(c, e.sample_scale), Kind::kInputGrad}, dy, {w.v, w.scale, nullptr}, e, dx, threads}
-      .run();
+  const Shape shape{stacked(c, e.sample_scale), Kind::kInputGrad};
+  Faithful{shape, dy, {w.v, w.scale, nullptr}, e, dx, threads}.run();
 }
 
 void weight_grad(const Conv& c, const float* x, const float* dy, Partials out, int threads) {
+  if (Dots::suits(c)) return Dots{c}.weight_grad(x, dy, out, threads);
   if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy, out, threads);
   Index splits = 1;
   if (Mirrored::suits(c)) {

@@ -72,6 +72,10 @@ Conv random_conv(int trial) {
     c.out_height = pick({1, 9, 37}), c.out_width = pick({9, 67, 130});
     c.stride_h = std::min(c.stride_h, c.kernel_h), c.stride_w = std::min(c.stride_w, c.kernel_w);
     if (mirrored) std::swap(c.in_channels, c.out_channels), c.stride_h = c.stride_w = 1;
+  } else if (trial % 16 == 8) {
+    c.groups = c.stride_h = c.stride_w = c.dilation_h = c.dilation_w = c.out_height = c.out_width =
+        1;
+    c.pad_h = c.pad_w = 0, c.out_channels = pick({1, 3, 16});
   } else if (trial % 16 == 4) {
     c.in_channels = c.out_channels = c.groups = pick({16, 32, 48});
   } else if (trial % 16 == 0) {
