@@ -65,8 +65,8 @@ class Passes:
         sizes = Sizes(
             tuple(step.geometry for step in plan.steps),
             tuple(self.shapes[k + step.transposed] for k, step in enumerate(plan.steps)),
-            self.planar_input
-            and all(each.any_format or self.is_planar(each) for each in plan.outputs),
+            all(each.any_format or self.is_planar(each) for each in plan.outputs),
+            self.planar_input,
         )
         self.backend = backend.for_plan(sizes)
 

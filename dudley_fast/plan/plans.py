@@ -22,7 +22,8 @@ class Sizes(NamedTuple):
 
     geometries: tuple[Geometry, ...]
     conv_inputs: tuple[tuple[int, ...], ...]  # their shapes. A transposed conv's is its output
-    all_planar: bool  # whether the input is, and every output may be
+    planar_outputs: bool  # whether every output may be
+    planar_input: bool = True
 
     @property
     def activations(self) -> int:

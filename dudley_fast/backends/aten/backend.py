@@ -70,10 +70,12 @@ def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
     return (dy.sum((2, 3), dtype=wide) * sample_scale[:, None]).sum(0, keepdim=True)
 
 
-def converting_pays(sizes: Sizes) -> bool:
-    """Whether channels-last kernels win back what it costs to get there from NCHW, and back."""
+def runs_planar(sizes: Sizes) -> bool:
+    """Channels-last kernels win on maps, if by enough to pay for repacking weights and images."""
     has_maps = any(min(shape[2:]) > 1 for shape in sizes.conv_inputs)
-    return has_maps and len(sizes.geometries) > 1 and sizes.activations > sizes.weights
+    converting_pays = has_maps and len(sizes.geometries) > 1
+    is_heavy = sizes.weights > sizes.activations
+    return sizes.planar_outputs and (is_heavy or (sizes.planar_input and not converting_pays))
 
 
 def outweighs_its_output(geometry: Geometry, shape: Sequence[int]) -> bool:
@@ -91,7 +93,7 @@ class AtenBackend:
         self.planar, self.heavy = planar, heavy
 
     def for_plan(self, sizes: Sizes) -> Backend:
-        if not sizes.all_planar or converting_pays(sizes):
+        if not runs_planar(sizes):
             return self
         pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
         return AtenBackend(
