@@ -84,6 +84,22 @@ def test_linear_covering_pointwise_narrow_and_wide_layers(geometry, shape, layou
     plain.assert_close(found, exact_passes(layer, x, dy), 1e-5)
 
 
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_stride_far_past_the_image(dilation, backend):
+    modest = Geometry(16, 16, 3, 3, 7, 7, 1, 1, dilation, dilation)
+    layer, x, dy = operands(modest, (2, 16, 6, 6))
+    huge = layer._replace(geometry=modest._replace(stride_h=2**40, stride_w=2**40))
+    assert backend.serves(huge.geometry)
+    plain.assert_close(passes(backend, huge, x, dy), exact_passes(layer, x, dy), 1e-5)
+
+
+@pytest.mark.parametrize("reach", [2**15, 2**40])
+def test_taps_too_far_apart_for_a_canvas_are_left_to_aten(reach, backend):
+    geometry = Geometry(16, 16, 3, 3, 1, 1, *[reach] * 4)
+    assert not backend.serves(geometry)
+    assert not backend.serves_on(geometry, (1, 16, 5, 5))
+
+
 def test_filters_that_were_shared_for_other_tiles_are_transformed_again(backend):
     layer, x, _ = operands(Geometry(32, 32, 3, 3, 1, 1, 1, 1), (2, 32, 2, 600))
     (filters,) = backend.prepare([layer], x.dtype)

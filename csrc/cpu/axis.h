@@ -21,7 +21,7 @@ struct Axis {
                  Index dilation, bool backward) {
     if (kernel == 1) dilation = 1;
     // With one output any stride will do, and this one wastes no product on padding.
-    if (out_size == 1 && dilation == 1) stride = backward ? kernel : 1;
+    if (out_size == 1) stride = !backward ? 1 : dilation == 1 ? kernel : least(stride, size);
     if (backward) return {out_size, size, kernel, stride, padding, dilation, true};
     return {size, out_size, kernel, stride, padding, dilation, false};
   }

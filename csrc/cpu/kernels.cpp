@@ -25,6 +25,7 @@ Conv stacked(Conv c, const float* sample_scale) {
 }
 
 Needs needs(const Conv& c) {
+  if (!is_possible(c)) return {false, nullptr, 0, 0};
   if (Dots::suits(c)) return {wins(c), "dots", Dots{c}.splits, 0};
   if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0};
   if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0};

@@ -50,7 +50,7 @@ struct WeightNorm {
 // What a caller must know of a conv. None of it depends on layouts, or on the number of threads.
 struct Needs {
   bool wins;           // whether these kernels are faster than PyTorch's
-  const char* method;  // "winograd", "direct", "thin", "mirrored" or "dots"
+  const char* method;  // "winograd", "direct", "thin", "mirrored" or "dots"; null if none can
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
 };

@@ -17,6 +17,13 @@ bool blas_is_slow() {
 #endif
 }
 
+// A canvas spans the filter and the padding, however small the image.
+bool is_possible(const Conv& c) {
+  const double high = (c.kernel_h - 1.) * c.dilation_h + 2. * c.pad_h + 1;
+  const double wide = (c.kernel_w - 1.) * c.dilation_w + 2. * c.pad_w + 1;
+  return high * wide * round_up(c.in_channels + c.out_channels, 16) <= 1 << 28;
+}
+
 bool wins(const Conv& c) {
   // Without wide vectors and threads, only a user who asks for these kernels gets them.
 #ifndef _OPENMP

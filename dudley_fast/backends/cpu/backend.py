@@ -66,7 +66,7 @@ class Needs(NamedTuple):
     """As in csrc/cpu/kernels.h."""
 
     wins: bool
-    method: str
+    method: str | None
     splits: int
     panel_floats: int
 
@@ -96,14 +96,20 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     def needs(self, geometry: Geometry, shape: Sequence[int]) -> Needs:
         return Needs._make(self.kernels.needs(self.described(geometry, shape)))
 
+    def serves_on(self, geometry: Geometry, shape: Sequence[int]) -> bool:
+        needs = self.needs(geometry, shape)
+        return needs.wins or (self.forced and needs.method is not None)
+
     def usually_serves(self, geometry: Geometry) -> bool:
-        side = 1 if geometry.is_linear else USUAL_SIDE
-        size = geometry._replace(pad_h=0, pad_w=0).transposed_size((side, side), (0, 0))
-        return self.forced or self.needs(geometry, (USUAL_BATCH, geometry.in_channels, *size)).wins
+        stride_h, stride_w = (min(stride, USUAL_SIDE) for stride in geometry.stride)
+        usual = geometry._replace(stride_h=stride_h, stride_w=stride_w)
+        sides = (1, 1) if geometry.is_linear else (USUAL_SIDE, USUAL_SIDE)
+        size = (max(1, side) for side in usual.transposed_size(sides, (0, 0)))
+        return self.serves_on(usual, (USUAL_BATCH, geometry.in_channels, *size))
 
     def for_plan(self, sizes: Sizes) -> Backend:
         pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
-        served = {each for each, shape in pairs if self.forced or self.needs(each, shape).wins}
+        served = {geometry for geometry, shape in pairs if self.serves_on(geometry, shape)}
         if not served:
             return super().for_plan(sizes)
         if served == set(filter(self.serves, sizes.geometries)):
