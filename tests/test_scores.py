@@ -135,10 +135,12 @@ def test_eval_on_local_feature_models(run, data, capsys):
         torch.nn.init.kaiming_normal_(weight)
     torch.save(inception.state_dict(), "inception.pth")
 
-    assert (
-        cli("eval", run, data, "--count", 4, "--dinov2", "dino", "--inception", "inception.pth")
-        == 0
-    )
+    models = "--dinov2", "dino", "--inception", "inception.pth"
+    with mock.patch.object(
+        Dinov2Model, "from_pretrained", wraps=Dinov2Model.from_pretrained
+    ) as load:
+        assert cli("eval", run, data, "--count", 4, *models) == 0
+    assert load.call_count == 1
     scores = scores_of(run)
     for name, features in (
         ("frechet_distance", "dino"),
