@@ -1,6 +1,7 @@
 """Draws the finished runs as a docs page with its pictures."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from dudley_fast.train.records import read_metrics
 
 from ..markdown import markdown
 from .runs import (
+    AVERAGING,
     BOUNDS,
     CIFAR,
     DEFAULT,
+    FIGURE_1,
     NO_VARIANCE,
-    SEEDS,
+    QUICK_STYLE,
     STYLE,
     TABLE_1,
     VARIANCE,
@@ -76,13 +79,14 @@ def lipschitz_section(out: Path, path: Path) -> str:
     return f"Means over steps {last // 2:,} to {last:,}:\n\n{markdown(rows, text_columns=1)}"
 
 
-def cifar_scores(experiment: Experiment, out: Path) -> dict[str, Any]:
+def dinov2(experiment: Experiment, out: Path, steps: int) -> dict[str, Any]:
     lines = (experiment.folder(out) / "scores.jsonl").read_text().splitlines()
-    return {row["score"]: row for row in map(json.loads, lines)}
+    rows = {(row["score"], row["step"]): row for row in map(json.loads, lines)}
+    return rows["frechet_distance", steps]
 
 
-def publish(out: Path, docs: Path) -> None:
-    setting, steps = json.loads((out / "environment.json").read_text()), TABLE_1[0].stops[-1]
+def recipes(out: Path, docs: Path) -> list[str]:
+    steps = TABLE_1[0].stops[-1]
     compared, others = [*TABLE_1, DEFAULT, VARIANCE, NO_VARIANCE], [*BOUNDS, STYLE]
     shown = [(e, steps) for e in compared] + [(e, e.stops[-1]) for e in others]
     sample_sheet(shown, out, docs / "experiments-mnist.png")
@@ -96,7 +100,7 @@ def publish(out: Path, docs: Path) -> None:
             parzen(e, out, n),
             f"{e.paper:g}" if e.paper else "",
         ]
-        for e, n in [*shown, *((e, e.stops[-1]) for e in SEEDS)]
+        for e, n in shown
     ]
     multipliers = dict(zip(*series(read_metrics(DEFAULT.folder(out)), "multiplier"), strict=True))
     course = [
@@ -106,7 +110,7 @@ def publish(out: Path, docs: Path) -> None:
     ]
     cifar = [["Run", "Steps", "Frechet distance", "Features", "Images in each set"]]
     for e in CIFAR:
-        found = cifar_scores(e, out)["frechet_distance"]
+        found = dinov2(e, out, e.stops[-1])
         cifar.append(
             [
                 e.name,
@@ -116,22 +120,72 @@ def publish(out: Path, docs: Path) -> None:
                 f"{found['samples']:,}",
             ]
         )
-    sections = [
-        "# Experiments: results",
-        "Drawn by `python -m bench.experiments`. "
-        "[Experiments](experiments.md) gives the method, and reads them.",
-        f"{setting['hardware'].replace(', 1 threads', ', 1 thread')} a run; "
-        f"torch {setting['versions']['torch']}; "
-        f"commit {setting['commit']}; seed 0 unless named.",
-        *("## MNIST", markdown(mnist, text_columns=2), "![MNIST samples](experiments-mnist.png)"),
-        *("## The default recipe over time", markdown(course, text_columns=1)),
-        "## Lipschitz bounds, with and without the variance penalty",
+    return [
+        *("### MNIST", markdown(mnist, text_columns=2), "![MNIST samples](experiments-mnist.png)"),
+        *("### The default recipe over time", markdown(course, text_columns=1)),
+        "### Lipschitz bounds, with and without the variance penalty",
         "![Both bounds through two runs](experiments-lipschitz.png)",
         lipschitz_section(out, docs / "experiments-lipschitz.png"),
-        *(
-            "## CIFAR-10",
-            markdown(cifar, text_columns=1),
-            "![CIFAR-10 samples](experiments-cifar.png)",
-        ),
+        "### CIFAR-10",
+        markdown(cifar, text_columns=1),
+        "![CIFAR-10 samples](experiments-cifar.png)",
     ]
-    (docs / "experiments-results.md").write_text("\n\n".join(sections) + "\n")
+
+
+def averaging(out: Path, docs: Path) -> list[str]:
+    rows = [["Seed", "Steps", "Parzen score, raw", "Averaged", "DINOv2 distance, raw", "Averaged"]]
+    for seed, pair in enumerate(AVERAGING):
+        for steps in pair[0].stops:
+            distances = (f"{dinov2(e, out, steps)['value']:.0f}" for e in pair)
+            rows.append(
+                [str(seed), f"{steps:,}", *(parzen(e, out, steps) for e in pair), *distances]
+            )
+    count = AVERAGING[0][0].dinov2_images
+    return [
+        f"The default recipe on MNIST. The distance is on {count} samples and as many real images.",
+        markdown(rows, text_columns=0),
+    ]
+
+
+def through_training(runs: Sequence[Experiment], out: Path, path: Path, zoom: int) -> list[str]:
+    stops = runs[0].stops
+    sample_sheet([(e, stops[-1]) for e in runs], out, path, zoom)
+    rows = [["Parzen score at step", *(f"{steps:,}" for steps in stops)]]
+    rows += [[e.name, *(parzen(e, out, steps) for steps in stops)] for e in runs]
+    options = "\n".join(f"- {e.name}: `{e.options}`" for e in runs)
+    return [options, markdown(rows, text_columns=1), f"![MNIST samples]({path.name})"]
+
+
+def stylegan2(out: Path, docs: Path) -> list[str]:
+    return through_training([QUICK_STYLE], out, docs / "experiments-stylegan2.png", zoom=2)
+
+
+def figure_1(out: Path, docs: Path) -> list[str]:
+    return through_training(FIGURE_1, out, docs / "experiments-figure-1.png", zoom=1)
+
+
+PARTS = {
+    "recipes": ("Recipes, with no averaged generator", recipes),
+    "averaging": ("Averaging the generator", averaging),
+    "stylegan2": ("The slim StyleGAN2", stylegan2),
+    "figure-1": ("The variance paper's Figure 1", figure_1),
+}
+HEAD = (
+    "# Experiments: results\n\nDrawn by `python -m bench.experiments`. "
+    "[Experiments](experiments.md) gives the method, and reads them."
+)
+
+
+def publish(study: str, out: Path, docs: Path) -> None:
+    """Replaces the study's part of the page, and keeps the others."""
+    page, (title, draw) = docs / "experiments-results.md", PARTS[study]
+    setting = json.loads((out / "environment.json").read_text())
+    conditions = (
+        f"{setting['hardware'].replace(', 1 threads', ', 1 thread')} a run; "
+        f"torch {setting['versions']['torch']}; commit {setting['commit']}; seed 0 unless named."
+    )
+    text = page.read_text() if page.exists() else ""
+    parts = dict(re.findall(r"^## (.*?)\n\n(.*?)\n*(?=^## |\Z)", text, re.M | re.S))
+    parts[title] = "\n\n".join([conditions, *draw(out, docs)])
+    ordered = [f"## {title}\n\n{parts[title]}" for title, _ in PARTS.values() if title in parts]
+    page.write_text("\n\n".join([HEAD, *ordered]) + "\n")
