@@ -100,6 +100,21 @@ def test_taps_too_far_apart_for_a_canvas_are_left_to_aten(reach, backend):
     assert not backend.serves_on(geometry, (1, 16, 5, 5))
 
 
+@pytest.mark.parametrize("channels", [(3, 19), (40, 3), (2, 32), (33, 1)])
+def test_planes_are_mixed_to_the_bits_of_channels_last(channels, backend):
+    geometry = Geometry(*channels)
+    layer, x, dy = operands(geometry, (2, channels[0], 35, 37))
+    (filters,), scale = backend.prepare([layer], x.dtype), torch.randn(2)
+
+    def results(layout, planar):
+        epilogue = Epilogue(layer.bias, scale, slope=0.2, keep_mask=True, planar=planar)
+        dx = backend.input_grad(layout(dy), filters, geometry, (35, 37), Epilogue(planar=planar))
+        return *backend.conv(layout(x), filters, geometry, epilogue)[:2], dx.values
+
+    assert all(map(torch.equal, results(torch.clone, True), results(channels_last, False)))
+    plain.assert_close(passes(backend, layer, x, dy), exact_passes(layer, x, dy), 1e-5)
+
+
 def test_filters_that_were_shared_for_other_tiles_are_transformed_again(backend):
     layer, x, _ = operands(Geometry(32, 32, 3, 3, 1, 1, 1, 1), (2, 32, 2, 600))
     (filters,) = backend.prepare([layer], x.dtype)

@@ -7,6 +7,7 @@
 #include "canvas.h"
 #include "epilogue.h"
 #include "gemm.h"
+#include "planes.h"
 #include "workers.h"
 
 namespace dudley::cpu {
@@ -76,6 +77,10 @@ struct Thin {
   void forward(const float* x, Filters w, const Epilogue& e, float* y, int threads) const {
     const Places tap_places = places();
     const float* weights = scaled_filters(w);
+    if (mixes_planes(c)) {
+      return PlaneMix{input_of(c), output_of(c), weights, padded_filters, 1}(x, c.batch, e, y,
+                                                                             threads);
+    }
     const Index sizes[] = {canvas.size, list_size(), wide.planar ? kBlock * kPanel : 0};
     share(items, threads, sizes, [&](Index item, float** buffers) {
       const auto piece = canvas.piece(item);
@@ -185,6 +190,10 @@ struct Thin {
   // The lanes run along the pixels, so none is idle, however few the channels. It has no epilogue.
   void input_grad(const float* dy, Filters w, float* dx, int threads) const {
     const float* weights = scaled_filters(w);
+    if (mixes_planes(c)) {
+      return PlaneMix{output_of(c), input_of(c), weights, 1, padded_filters}(dy, c.batch, {}, dx,
+                                                                             threads);
+    }
     // Last tap first, so that each pixel is summed in one order, wherever the panels end. The
     // planes take turns, because sums that overlap in the canvas stall.
     Places tap_places, tap_rows;

@@ -71,6 +71,8 @@ Conv random_conv(int trial) {
     c.in_channels = pick({1, 3, 4}), c.out_channels = pick({8, 13, 32, 37});
     c.out_height = pick({1, 9, 37}), c.out_width = pick({9, 67, 130});
     c.stride_h = std::min(c.stride_h, c.kernel_h), c.stride_w = std::min(c.stride_w, c.kernel_w);
+    if (trial % 5 == 0)
+      c.kernel_h = c.kernel_w = c.stride_h = c.stride_w = 1, c.pad_h = c.pad_w = 0;
     if (mirrored) std::swap(c.in_channels, c.out_channels), c.stride_h = c.stride_w = 1;
   } else if (trial % 16 == 8) {
     c.groups = c.stride_h = c.stride_w = c.dilation_h = c.dilation_w = c.out_height = c.out_width =
