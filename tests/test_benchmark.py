@@ -141,6 +141,8 @@ def test_the_eager_copy_runs_nothing_of_ours():
     model = nn.Sequential(
         df.WNConv2d(3, 8, 3, padding=1, padding_mode="reflect", negative_slope=0.2),
         df.WNConvTranspose2d(8, 8, 1),
+        nn.Unflatten(2, (2, 4)),
+        df.WNConv3d(8, 8, 1),
         nn.Flatten(2),
         Doubled(8, 8, 5, 2, dilation=2, groups=2, negative_slope=0.0),
         df.WNConvTranspose1d(8, 4, 3, 2, 1, 1, negative_slope=0.1),

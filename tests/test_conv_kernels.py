@@ -44,7 +44,7 @@ def check_passes(geometry, shape, name, tile, device, planar):
     scale64 = scale.double().view(-1, 1, 1, 1)
 
     activation = Epilogue(bias=bias, slope=0.2, keep_mask=True, planar=planar)
-    y, mask, _ = backend.conv(x, filters, geometry, activation, tile)
+    y, mask, *_ = backend.conv(x, filters, geometry, activation, tile)
     z = F.conv2d(x64, w64, None, *options)
     assert plain.error(y, F.leaky_relu(z + bias64.view(-1, 1, 1), 0.2)) < LIMITS[name]
 
@@ -56,7 +56,7 @@ def check_passes(geometry, shape, name, tile, device, planar):
 
     signs = apply_epilogue(x, Epilogue(slope=1.0, keep_mask=True)).mask
     gating = Epilogue(slope=0.25, mask=signs, moments=True, planar=planar)
-    dx, _, moments = backend.input_grad(dy, filters, geometry, size, gating, tile)
+    dx, _, moments, *_ = backend.input_grad(dy, filters, geometry, size, gating, tile)
     truth = conv2d_input(shape, w64, dy64, *options) * torch.where(x > 0, 1, 0.25)
     assert plain.error(dx, truth) < LIMITS[name]
     sums = torch.stack([dx.double(), dx.double().square()]).sum((1, 3, 4))
@@ -147,7 +147,7 @@ def test_relu_selects_as_torch_does(device, launches):
     x = torch.tensor([-torch.inf, -1, 0, 1, torch.inf, torch.nan, 2, -2], device=device)
     x = x.view(1, 8, 1, 1).requires_grad_()
     dy, truth = torch.full_like(x, torch.inf), F.relu(x)
-    y, mask, _ = apply_epilogue(x.detach(), Epilogue(slope=0.0, keep_mask=True))
+    y, mask, *_ = apply_epilogue(x.detach(), Epilogue(slope=0.0, keep_mask=True))
     torch.testing.assert_close(y, truth, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(backend_for(x).gate(dy, mask, 0.0), plain.grads(truth, [x], dy)[0])
     assert launches == ["epilogue"] * 2

@@ -60,9 +60,8 @@ def test_explain_names_each_layer_and_changes_nothing(model):
         ("ours", "weight norm + conv2d + bias + LeakyReLU(0.2)", None),
         ("head", "weight norm + linear + bias", None),
     ]
-    assert str(explanation).splitlines()[0].endswith("ReLU            fused, on aten")
-    # The convs have too few filters for our kernels.
-    assert [layer.backend for layer in explanation.layers] == ["aten"] * 5 + ["native"]
+    assert str(explanation).splitlines()[0].endswith("ReLU            fused, on native")
+    assert {layer.backend for layer in explanation.layers} == {"native"}
     assert "R1 takes the closed form" in str(explanation)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
 
@@ -232,3 +231,13 @@ def test_keys_of_both_weight_norms_load_strictly_and_can_be_written(model):
         for target in (stock, df.accelerate(stack(new, old, nn.utils.spectral_norm)).eval()):
             target.load_state_dict(state)
             torch.testing.assert_close(target(x), source(x))
+
+
+@pytest.mark.parametrize(("batch", "backend"), [(2, "native"), (300, "aten")])
+def test_explain_names_the_back_end_for_the_input_in_hand(batch, backend):
+    model = df.accelerate(nn.Sequential(nn.Conv2d(16, 16, 3, groups=2), nn.ReLU()))
+    x = torch.ones(batch, 16, 16, 16)
+    ran_on = model(x).grad_fn.passes.backend
+    if type(ran_on).__name__ == "CpuBackend" and batch > 2:
+        pytest.skip("with narrower vectors, these groups are wide enough at any size")
+    assert [layer.backend for layer in df.explain(model, x).layers] == [backend]

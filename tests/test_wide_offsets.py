@@ -41,7 +41,7 @@ def test_the_convs(huge, launches, monkeypatch):
     x64, dy64, w64 = x[-1:].double(), dy[-1:].double(), w.double()
     options = {"padding": GEOMETRY.padding, "dilation": GEOMETRY.dilation}
 
-    y, mask, _ = backend.conv(
+    y, mask, *_ = backend.conv(
         x, filters, GEOMETRY, Epilogue(slope=0.5, keep_mask=True, planar=True)
     )
     assert plain.error(y[-1:], F.leaky_relu(F.conv2d(x64, w64, **options), 0.5)) < 1e-3

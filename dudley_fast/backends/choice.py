@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..plan.geometry import Geometry
+from ..plan.plans import Sizes
 from .aten.backend import AtenBackend
 from .cpu.backend import CpuBackend, chosen_build, load_cpu_extension
 from .gpu.native import NativeWeightNorm, load_extension
@@ -140,12 +141,19 @@ def is_stand_in(x: Tensor) -> bool:
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def backend_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
-    """Where a layer's convs run, for people to read."""
+def backend_name(
+    device: torch.device,
+    dtype: torch.dtype,
+    geometry: Geometry,
+    shape: tuple[int, ...] | None = None,
+) -> str:
+    """Where a layer's convs run, for people to read. Without its input's `shape`, usually."""
     name = chosen_name()
     if name != "auto":
         return name
     backend = load_backend(name, device, dtype)
+    if shape is not None:
+        backend = backend.for_plan(Sizes((geometry,), (shape,), planar_outputs=False))
     if isinstance(backend, CpuBackend) and backend.serves(geometry):
         return "native"
     return "the faster of Triton and cuDNN" if backend.waits_on_launches else "aten"

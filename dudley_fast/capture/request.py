@@ -83,6 +83,7 @@ def fused_report(
     step: ConvStep,
     weight_ndim: int,
     gain: float = 1,
+    shape: tuple[int, ...] | None = None,
 ) -> LayerReport:
     parts = {
         "weight norm": step.normed,
@@ -93,4 +94,4 @@ def fused_report(
         "gain": gain != 1,
     }
     work = " + ".join(part for part, present in parts.items() if present)
-    return LayerReport(name, work, None, backend_name(device, dtype, step.geometry))
+    return LayerReport(name, work, None, backend_name(device, dtype, step.geometry, shape))

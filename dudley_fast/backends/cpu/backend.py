@@ -111,7 +111,7 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
         served = {geometry for geometry, shape in pairs if self.serves_on(geometry, shape)}
         if not served:
-            return super().for_plan(sizes)
+            return aten.AtenBackend().for_plan(sizes)
         if served == set(filter(self.serves, sizes.geometries)):
             return self
         particular = copy(self)

@@ -97,7 +97,8 @@ def as_link(node: Node, effects: Effects) -> Link | str:
         return "its input is not a plain batch"
     if {example(x).dtype, weight.dtype} - set(FLOAT_DTYPES) or weight.numel() == 0:
         return "its weight is empty, or not of a supported dtype"
-    outputs = example(node).shape[1:2]
+    # A bias that is too long widens a fake linear layer's result.
+    outputs = weight.shape[:1] if weight.ndim == 2 else example(node).shape[1:2]
     if bias and (example(bias).dtype, example(bias).shape) != (weight.dtype, outputs):
         return "its bias has another dtype or shape than its weight"
     found = conv_options(given, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)

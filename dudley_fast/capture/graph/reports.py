@@ -14,7 +14,7 @@ from ..request import LayerReport, fused_report
 from .calls import step_of
 from .effects import Effects
 from .links import Link, as_link
-from .nodes import Call, call_of, example, module_path
+from .nodes import Call, call_of, example, module_path, operand
 from .norms import Norm
 from .ops import Kind
 from .pieces import Piece, piece_backend_name, with_neighbours
@@ -56,7 +56,9 @@ class Products(NamedTuple):
             if isinstance(fused, Link):
                 v, options = example(fused.v), map_arg(fused.options, example)
                 step = step_of(v, options, fused.slope, bool(fused.g), bool(fused.bias))
-                row = report(step._replace(residual=fused.residual), v.ndim, fused.gain)
+                images = y if step.transposed else example(operand(node))
+                step = step._replace(residual=fused.residual)
+                row = report(step, v.ndim, fused.gain, shape_as_images(images.shape))
                 rows.append(with_neighbours(row, node, fused.last, self.pieces))
             elif isinstance(fused, Piece):
                 backend = piece_backend_name(y.device, y.dtype)
@@ -85,5 +87,14 @@ def multiply_adds(node: Node, call: Call) -> int:
     return size_of(images.shape) * size_of(weight.shape[1:])
 
 
+def sides_at_capture(shape: Sequence[Any]) -> list[int]:
+    return [n if type(n) is int else _torch.size_at_capture(n) for n in shape]
+
+
 def size_of(shape: Sequence[Any]) -> int:
-    return math.prod(n if type(n) is int else _torch.size_at_capture(n) for n in shape)
+    return math.prod(sides_at_capture(shape))
+
+
+def shape_as_images(shape: Sequence[Any]) -> tuple[int, ...] | None:
+    batch, channels, *sides = sides_at_capture(shape)
+    return (batch, channels, *[1] * (2 - len(sides)), *sides) if len(sides) <= 2 else None
