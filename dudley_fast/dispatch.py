@@ -102,12 +102,14 @@ def run_plan(
         binding = (
             FORWARD_PASSES.add(key, tensors, work, bool(given)) if comes_again else Binding(work)
         )
-    outputs: tuple[Tensor, ...] = (
-        apply_stack((binding, weights, sharing), x, *parameters)
-        if unit is None
-        else apply_open_stack(binding, parameters, x, by_row(unit, x))
-    )
-    return outputs
+    if unit is not None:
+        outputs = apply_open_stack(binding, parameters, x, by_row(unit, x))
+    elif records or casts or weights is not None:
+        outputs = apply_stack((binding, weights, sharing), x, *parameters)
+    else:
+        outputs, _ = binding.run(*tensors)  # a Function would add nothing but its cost
+    results: tuple[Tensor, ...] = outputs
+    return results
 
 
 def stock_outputs(

@@ -351,3 +351,14 @@ def test_a_bias_edited_through_data_leaves_recorded_weight_gradients_as_in_eager
     twin = nn.Sequential(nn.Conv2d(3, 4, 3), nn.LeakyReLU(0.2), nn.Conv2d(4, 2, 3))
     critic = df.accelerate(copy.deepcopy(twin))
     plain.assert_close(grads(critic), grads(twin), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["native", "aten"])
+@pytest.mark.parametrize("loss_of", [malformed.first_order, malformed.penalised])
+def test_autograd_takes_a_warm_steps_gradients_without_copying_them(loss_of, backend):
+    critic, x, addresses = cases.tiny_critic(16), torch.randn(2, 3, 8, 8), {}
+    for parameter in critic.parameters():
+        parameter.register_hook(lambda grad, p=parameter: addresses.update({p: grad.data_ptr()}))
+    with df.use_backend(backend):
+        warm(lambda: (critic.zero_grad(), loss_of(df, critic, x).backward()))
+    assert addresses == {parameter: parameter.grad.data_ptr() for parameter in critic.parameters()}

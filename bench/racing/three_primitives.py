@@ -52,10 +52,10 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
         for each in (stride, padding, dilation, output_padding)
     )
     options = stride, padding, dilation, transposed, output_padding, groups
-    if not torch.is_grad_enabled():
-        return torch.convolution(x, weight, bias, *options)
     if torch.is_autocast_enabled(kind := x.device.type):
         x, weight = (each.to(torch.get_autocast_dtype(kind)) for each in (x, weight))
+    if not torch.is_grad_enabled():
+        return torch.convolution(x, weight, bias if bias is None else bias.to(x.dtype), *options)
     y = Derivative.apply(DY, options, x, weight, None)
     return y if bias is None else y.add_(bias.view(-1, *[1] * (x.ndim - 2)))
 

@@ -133,7 +133,7 @@ def test_a_last_relu_hides_an_infinite_gradient(end, record_property):
     assert 8 < trial.twin(trial.images("noise", 64)).count_nonzero() < 56
     trial.compare(["aten"], torch.float64, ["noise"], ["a root of the scores"])
     trial.conclude(record_property)
-    assert "Slopes" in trial.nodes
+    assert {"Slopes", "ScoresAndR1"} & trial.nodes  # either closed form
 
 
 def test_every_op_that_allows_the_closed_form_has_a_spelling():

@@ -77,7 +77,7 @@ def step(gpu, dtype, whole=False):
     data = torch.empty(1000, 3, 64, 64, device="meta", dtype=torch.uint8)
     order, graph_input = torch.empty(64, device="meta", dtype=torch.long), data[:64]
     with (
-        extension.serving_as_native(extension.Recorder(mock.Mock(), launches.names)),
+        extension.serving_as_native(extension.Recorder(extension.Idle(), launches.names)),
         mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
     ):
         report = {
@@ -167,7 +167,7 @@ def planted_race(gpu, dtype):
 def batches(gpu, dtype):
     """How many kernels have been compiled after each batch size from 1 to 64."""
     critic, objective, counts = df.models.dudley_critic().to("meta", dtype), df.DudleyLoss(), []
-    with extension.serving_as_native(mock.Mock()):
+    with extension.serving_as_native(extension.Idle()):
         for batch in range(1, 65):
             real = torch.empty(batch, 3, 64, 64, device="meta", dtype=dtype)
             objective.critic(critic, real, real).loss.backward()

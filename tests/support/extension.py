@@ -5,6 +5,7 @@ import subprocess
 import sysconfig
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pybind11
@@ -32,6 +33,15 @@ def load(library):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class Idle:
+    """Does nothing. A mock would keep the gradients, and autograd would then copy them."""
+
+    Type = SimpleNamespace(float32=0, bfloat16=1, float16=2)
+
+    def __getattr__(self, name):
+        return lambda *args: ""
 
 
 class Recorder:

@@ -127,7 +127,7 @@ def launch_patch(mode, cuda):
     def launcher(original, kernel, grid):
         def run(*args, **options):
             with _disable_current_modes():
-                original(kernel, grid)(*args, **options)
+                return original(kernel, grid)(*args, **options)
 
         def launch(*args, **options):
             assert cuda.index == mode.index, "a launch on another GPU than its tensors'"

@@ -107,7 +107,7 @@ def serving(folder, cuda):
         return -next(ticks)
 
     ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-    recorder = extension.Recorder(mock.Mock(probe=lambda index: ""), native)
+    recorder = extension.Recorder(extension.Idle(), native)
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", run),
         mock.patch.multiple(torch, empty=zeroed(torch.empty), empty_like=zeroed(torch.empty_like)),
