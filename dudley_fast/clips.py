@@ -44,9 +44,9 @@ def flat_step(
 
 
 def folding_pays(weight: Tensor, options: Sequence[Any], dtype: torch.dtype) -> bool:
-    """Only the CPU kernels win back the copy. A forced back end serves whatever it costs."""
+    """Only the CPU kernels win back the copy. Forced kernels serve whatever it costs."""
     if (name := chosen_name()) != "auto":
-        return True
+        return name != "aten" or dtype == torch.float64  # which is how the folding is checked
     (filters, inputs, _, height, width), (stride, _, _, groups) = weight.shape, options
     products = filters * height * width // (stride[1] * stride[2])
     has_kernels = weight.is_cpu and load_backend(name, weight.device, dtype).has_image_kernels

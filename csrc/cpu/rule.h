@@ -45,6 +45,7 @@ bool wins(const Conv& c) {
     const bool cached = c.batch * input_of(c).size <= 1 << 20;
     return narrowest >= (taps >= 32 ? 4 : cached ? 8 : kLanes);
   }
+  if (outputs < 8 && c.stride_h * c.stride_w > 1) return false;  // most lanes would be idle
   if (taps > 1 || c.height * c.width > 1) return true;
   // A small linear layer gains by its fewer calls. A large one's rows must repay packing it.
   return (inputs <= 1024 && inputs * outputs <= 1 << 17) || (blas_is_slow() && c.batch >= 8);
