@@ -150,7 +150,11 @@ class AtenBackend:
     ) -> Result:
         if isinstance(filters, ScaledLater):
             dy, filters = dy * filters.scales, filters.v
-        values = convs.input_grad(dy, filters, geometry, size, self.planar)
+        if epilogue.bias is not None and epilogue.sample_scale is None:
+            bias, epilogue = epilogue.bias.to(dy.dtype), epilogue._replace(bias=None)
+            values = convs.transposed_conv(dy, filters, bias, geometry, size, self.planar)
+        else:
+            values = convs.input_grad(dy, filters, geometry, size, self.planar)
         return finish(values, epilogue, self.planar)
 
     def weight_grad(

@@ -107,6 +107,17 @@ def input_grad(
     return conv_backward(x, weight, dense(dy, planar), geometry, (True, False, False))[0]
 
 
+def transposed_conv(
+    x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, size: Size, planar: bool
+) -> Tensor:
+    """`input_grad` with a bias, which costs more than the conv if it is added afterwards."""
+    least = geometry.transposed_size(image_size(x), (0, 0))
+    options = geometry.stride, geometry.padding, (size[0] - least[0], size[1] - least[1])
+    return F.conv_transpose2d(
+        dense(x, planar), weight, bias, *options, geometry.groups, geometry.dilation
+    )
+
+
 def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
     """A forward conv of `x` with `dy`, with the samples as channels.
 
