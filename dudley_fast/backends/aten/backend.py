@@ -165,8 +165,7 @@ class AtenBackend:
         with_bias: bool,
         sample_scale: Tensor | None = None,
     ) -> PartialGrads:
-        # In half precision, the conv's own sum for the bias would be rounded to that.
-        along = with_bias and sample_scale is None and dy.itemsize >= 4
+        along = with_bias and sample_scale is None
         weight, bias = convs.weight_grad(x, dy, geometry, along, self.planar)
         if with_bias and bias is None:
             return PartialGrads(weight[None], bias_grad(dy, sample_scale))

@@ -17,6 +17,14 @@ def filter_norms(v: Tensor) -> Tensor:
     return torch.threshold_(norms, torch.finfo(wide).tiny ** 0.5, 1)
 
 
+def converted(weight: Tensor, planar: bool, dtype: torch.dtype) -> Tensor:
+    """In one pass at most."""
+    layout = memory_format(planar)
+    if weight.dtype == dtype:
+        return weight.contiguous(memory_format=layout)
+    return weight.to(dtype, memory_format=layout)
+
+
 class ScaledLater(NamedTuple):
     """A normalised weight that is never written out: the images are scaled in its place."""
 
@@ -35,7 +43,7 @@ def scaled_later(layer: Layer, dtype: torch.dtype) -> ScaledLater | None:
 def prepared_weight(layer: Layer, dtype: torch.dtype, planar: bool = False) -> Tensor:
     v, layout = layer.v.detach().reshape(layer.geometry.weight_shape), memory_format(planar)
     if layer.g is None:
-        return v.to(dtype).contiguous(memory_format=layout)
+        return converted(v, planar, dtype)
     scales = layer.g.reshape(-1, 1, 1, 1) / filter_norms(v)
     if v.is_contiguous(memory_format=layout):
         return (v * scales).to(dtype)
@@ -47,7 +55,7 @@ def layer_grads(layer: Layer, partials: PartialGrads) -> LayerGrads:
     d_bias = None if partials.bias is None else partials.bias[0].to(v.dtype).detach()
     filters, d_weight, d_g = v.reshape(geometry.weight_shape), partials.weight[0], None
     if g is not None and (v.is_cpu or v.is_cuda) and v.is_contiguous():
-        d_weight, norms = d_weight.to(v.dtype).contiguous(), filter_norms(filters)
+        d_weight, norms = converted(d_weight, True, v.dtype), filter_norms(filters)
         d_weight, d_g = _torch.weight_norm_backward(d_weight, filters, g.contiguous(), norms, 0)
     elif g is not None:
         d_weight, d_g = reference.weight_norm_backward(d_weight, filters, g)
