@@ -42,7 +42,7 @@ def test_parameters_keys_and_results_stay(normalise, training):
         return [scores, r1, *plain.grads(scores.sum(), model.parameters())]
 
     ours = step(fast, df.scores_and_r1)
-    assert ("Slopes" if training else "ScoresAndR1") in cases.graph_nodes(ours[0])
+    assert ("LinearisedGradient" if training else "ScoresAndR1") in cases.graph_nodes(ours[0])
     assert "Stack" not in cases.graph_nodes(critic(x))
     plain.assert_close(ours, step(critic, plain.scores_and_r1))
 

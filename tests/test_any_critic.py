@@ -31,7 +31,7 @@ def test_each_family_matches_eager_at_several_batch_sizes(name, monkeypatch):
         assert "Stack" in nodes
         assert "Convolution" not in " ".join(nodes)
         assert ("NormGradient" in nodes) == name.startswith(("DCGAN", "PatchGAN"))
-        assert ("Slopes" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation"))
+        assert ("LinearisedGradient" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation"))
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -41,7 +41,7 @@ def test_random_critics(seed):
     for batch in (3, 5):
         nodes = compare(fast, twin, images(batch))
         assert "Stack" in nodes
-        assert ("Slopes" in nodes) == qualifies
+        assert ("LinearisedGradient" in nodes) == qualifies
 
 
 def overwrite_the_input_of_a_run(m, x):
@@ -146,7 +146,7 @@ GENERAL = {
 def test_awkward_critics(name):
     nodes = compare(*pair(Around((QUALIFYING | GENERAL)[name])), images())
     assert "Stack" in nodes
-    assert ("Slopes" in nodes) == (name in QUALIFYING)
+    assert ("LinearisedGradient" in nodes) == (name in QUALIFYING)
 
 
 def test_a_round_trip_does_not_end_a_run():
@@ -161,7 +161,7 @@ def residual_blocks(m, x):
 
 def test_residual_blocks_in_a_row_are_one_run():
     fast, twin = pair(Around(residual_blocks))
-    assert "Slopes" in compare(fast, twin, images())
+    assert "LinearisedGradient" in compare(fast, twin, images())
     nodes = cases.graph_nodes(fast(images()))
     assert nodes.count("Stack") == 3  # the first layer and the head are apart
     assert not [node for node in nodes if node.startswith(("Add", "LeakyRelu"))]
@@ -205,7 +205,7 @@ def test_our_layers_inside_a_module_join_its_runs():
     ours = cases.shaken(df.WNConv2d(4, 4, 3, padding=1, negative_slope=0.2))
     fast, twin = pair(Around(lambda m, x: m.ours(x) + x, ours=ours))
     twin.ours = plain.twin(twin.ours)
-    assert "Slopes" in compare(fast, twin, images())
+    assert "LinearisedGradient" in compare(fast, twin, images())
 
 
 def test_channels_last_images_and_weights():
@@ -213,7 +213,7 @@ def test_channels_last_images_and_weights():
         m.to(memory_format=torch.channels_last) for m in pair(Around(critics.STEPS[7][0]))
     )
     x = images().detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-    assert "Slopes" in compare(fast, twin, x)
+    assert "LinearisedGradient" in compare(fast, twin, x)
 
 
 def test_a_residual_critic_takes_four_passes(monkeypatch):
@@ -243,7 +243,7 @@ def test_the_closed_form_is_right_at_the_next_order_too():
     model.first = cases.shaken(df.WNConv2d(3, 4, 3))  # torch's weight norm is wrong at this order
     fast, twin = pair(model)
     twin.first = plain.twin(twin.first)
-    assert "Slopes" in cases.graph_nodes(df.scores_and_r1(fast, x)[1])
+    assert "LinearisedGradient" in cases.graph_nodes(df.scores_and_r1(fast, x)[1])
     plain.assert_close(
         third_order(df.scores_and_r1, fast, x), third_order(plain.scores_and_r1, twin, x)
     )
@@ -264,7 +264,7 @@ def test_labels_and_a_smooth_augmentation_before_the_critic():
         return [r1, *plain.grads(scores.exp().sum() + r1.sum(), [x, *model.parameters()])]
 
     ours = results(df.scores_and_r1, fast)
-    assert "Slopes" in cases.graph_nodes(ours[0])
+    assert "LinearisedGradient" in cases.graph_nodes(ours[0])
     plain.assert_close(ours, results(plain.scores_and_r1, twin))
 
 
@@ -290,8 +290,8 @@ def test_changes_after_the_first_call_count():
     for change, qualifies in changes:
         for model in models:
             change(model)
-        assert ("Slopes" in compare(*models, x)) == qualifies
-    assert "Slopes" not in compare(*models, images(3, (3, 9, 9)))
+        assert ("LinearisedGradient" in compare(*models, x)) == qualifies
+    assert "LinearisedGradient" not in compare(*models, images(3, (3, 9, 9)))
 
 
 def test_hooks_and_side_effects_happen_once_a_call():
@@ -339,7 +339,7 @@ def test_bad_input_gets_eagers_error_and_spoils_nothing():
     fast, twin = pair(Around(lambda m, x: x))
     with pytest.raises(RuntimeError, match="to have 3 channels, but got 2"):
         fast(images(3, (2, 8, 8)))
-    assert "Slopes" in compare(fast, twin, images())
+    assert "LinearisedGradient" in compare(fast, twin, images())
 
 
 def test_empty_batches_no_grad_and_inference_mode():
@@ -401,7 +401,9 @@ def test_a_difference_of_relus_keeps_its_gradient_where_it_is_zero():
     model = Difference(None)
     nn.init.ones_(model.first.bias)
     fast, twin = pair(model)
-    assert "Slopes" in compare(fast, twin, torch.zeros_like(images(), requires_grad=True))
+    assert "LinearisedGradient" in compare(
+        fast, twin, torch.zeros_like(images(), requires_grad=True)
+    )
 
 
 def test_a_bias_that_is_too_long_raises_as_in_eager():

@@ -265,7 +265,7 @@ def test_a_break_in_training_leaves_eval_whole_and_copies_clean():
     replica.main[0].weight.data.zero_()
     assert not torch.allclose(replica(x), fast(x))
     assert len(heard(fast.eval(), x)) == 1
-    assert "Slopes" in compare(fast, twin.eval(), x)
+    assert "LinearisedGradient" in compare(fast, twin.eval(), x)
 
 
 def through_main(m, x):
@@ -303,6 +303,6 @@ def test_numpy_scalars_are_constants_that_may_change():
     for gain in (np.sqrt(3), np.float32(0.25), np.float32(0.5), np.int64(3)):
         for model in models:
             model.gain = gain
-        assert "Slopes" in compare(*models, x)
+        assert "LinearisedGradient" in compare(*models, x)
     assert fused_work(models[0], x)["conv"] == "conv2d + bias + LeakyReLU(0.2) + gain"
     assert "Stack" in cases.graph_nodes(models[0](x))

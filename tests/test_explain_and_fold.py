@@ -200,7 +200,7 @@ def test_copies_are_accelerated_and_independent(duplicate, model):
     x, twin = torch.randn(2, 3, 8, 8), duplicate(model)
     expected = model(x)
     assert torch.equal(twin(x), expected)
-    assert "Slopes" in cases.graph_nodes(df.scores_and_r1(twin, x)[1])
+    assert "LinearisedGradient" in cases.graph_nodes(df.scores_and_r1(twin, x)[1])
     for parameter in twin.parameters():
         parameter.data.mul_(2)
     assert torch.equal(model(x), expected)

@@ -144,6 +144,6 @@ def test_features_that_got_a_gradient_are_not_computed_twice_again():
     truths = plain.grads(scores.sum() + r1 + features[0].sum(), twin.parameters())
     for takes_the_closed_form in (True, False):
         scores, r1, features = df.scores_and_r1(fast, x, has_aux=True)
-        assert ("Slopes" in cases.graph_nodes(r1)) == takes_the_closed_form
+        assert ("LinearisedGradient" in cases.graph_nodes(r1)) == takes_the_closed_form
         loss = scores.sum() + r1.sum() + features[0].sum()
         plain.assert_close(plain.grads(loss, fast.parameters()), truths)

@@ -83,7 +83,7 @@ def test_the_closed_form_behind_a_mask_of_minus_infinity(hide):
         ]
         for function, model in ((df.scores_and_r1, fast), (plain.scores_and_r1, twin))
     )
-    assert "Slopes" in cases.graph_nodes(values[1])
+    assert "LinearisedGradient" in cases.graph_nodes(values[1])
     plain.assert_close(values, truths)
 
 
@@ -100,7 +100,7 @@ def test_a_score_that_relu_turned_off_drops_an_infinite_gradient(name):
     def grads(api, critic, model):
         scores, r1 = api.scores_and_r1(critic, x)
         assert 0 < scores.count_nonzero() < len(x)
-        assert api is plain or {"Slopes", "ScoresAndR1"} & set(cases.graph_nodes(r1))
+        assert api is plain or {"LinearisedGradient", "ScoresAndR1"} & set(cases.graph_nodes(r1))
         return plain.grads(scores.sqrt().sum() + r1.sum(), [x, *model.parameters()])
 
     critic = fast if name == "chain" else lambda x: fast(x)

@@ -54,7 +54,7 @@ def test_a_last_short_batch_of_a_new_shape_is_still_captured_whole():
     blocks = nn.Sequential(*(Step(STEPS[0][0], nn.Conv2d(4, 4, 1)) for _ in range(2)))
     fast, twin = pair(Around(lambda m, x: m.blocks(x), blocks=blocks))
     for batch, height, width in (3, 8, 8), (3, 9, 8), (3, 7, 10), (2, 11, 12):
-        assert "Slopes" in compare(fast, twin, images(batch, (3, height, width)))
+        assert "LinearisedGradient" in compare(fast, twin, images(batch, (3, height, width)))
     assert whole_graphs(fast) == 4
 
 
@@ -94,5 +94,5 @@ def test_a_break_that_has_passed_is_forgotten_but_not_under_a_checkpoint(impatie
     fast(x), twin(x)
     sum(checkpoint(fast, x, use_reentrant=False) for _ in range(6)).sum().backward()
     assert whole_graphs(fast) == 0
-    assert "Slopes" in compare(fast, twin, x)
+    assert "LinearisedGradient" in compare(fast, twin, x)
     assert whole_graphs(fast) == 1

@@ -126,7 +126,7 @@ def test_gradients_that_enter_the_float16_closed_form_midway_keep_their_size(fur
     def grads(autocast):
         with torch.autocast("cpu", torch.float16, autocast):
             loss = 4096 * df.scores_and_r1(model, x)[1].sum()
-        assert "Slopes" in cases.graph_nodes(loss)
+        assert "LinearisedGradient" in cases.graph_nodes(loss)
         if further == "a third order":
             (slope,) = plain.grads(loss, [model.head.weight], create_graph=True)
             loss = loss + slope.sum()

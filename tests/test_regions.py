@@ -98,7 +98,7 @@ def takes_the_closed_form(model, uses_features=True):
     x, labels = images(3), torch.tensor([2, 0, 3])
     r1, ours = results(df.scores_and_r1, fast, x, labels, uses_features)
     plain.assert_close(ours, results(plain.scores_and_r1, twin, x, labels, uses_features)[1])
-    return "Slopes" in cases.graph_nodes(r1)
+    return "LinearisedGradient" in cases.graph_nodes(r1)
 
 
 @pytest.mark.parametrize("name", [*CLOSED, *GENERAL])
@@ -154,7 +154,7 @@ def test_a_hook_on_the_scores_gradient_counts_in_r1():
     (fast, twin), labels = pair(Conditional(CLOSED["gathered"])), torch.tensor([2, 0, 3])
     x = images(3)
     ours = df.scores_and_r1(critic_of(fast), x)
-    assert "Slopes" in cases.graph_nodes(ours[1])
+    assert "LinearisedGradient" in cases.graph_nodes(ours[1])
     plain.assert_close(ours, plain.scores_and_r1(critic_of(twin), x))
 
 

@@ -208,7 +208,7 @@ def test_a_spelling_becomes_one_step(name):
     if name != "written in between":
         assert "Resample" in nodes
         assert not nodes & {"Convolution", *gone}
-        assert "Slopes" in nodes or name == "copied and written"
+        assert "LinearisedGradient" in nodes or name == "copied and written"
 
 
 def test_sizes_that_vary_and_a_filter_that_begins_to_learn():
@@ -238,7 +238,7 @@ def test_torchs_own_doubling_and_halving(mode, monkeypatch):
         return F.avg_pool2d(F.interpolate(x, scale_factor=2, mode=mode).abs()[..., 1:], 2)
 
     nodes = compare(*twins(blur, torch.float32), torch.randn(2, 4, 6, 7), 1e-5)
-    assert {"Resample", "Slopes"} <= nodes
+    assert {"Resample", "LinearisedGradient"} <= nodes
     assert not [name for name in nodes if "Upsample" in name or "Pool" in name]
 
 

@@ -120,8 +120,8 @@ class InputGradient(Function):
         return None, *differentiate_input_gradient(ctx, saved, dys, grads)
 
 
-class Slopes(InputGradient):
+class LinearisedGradient(InputGradient):
     """The same inside the closed form, where the unit's gradient is a second result."""
 
 
-apply_general, apply_linearised = map(_torch.direct_apply, (InputGradient, Slopes))
+apply_general, apply_linearised = map(_torch.direct_apply, (InputGradient, LinearisedGradient))

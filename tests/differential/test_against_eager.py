@@ -28,7 +28,7 @@ INTERFACES = {
     "layers-in-a-sequential": (drawing.random_sequential, False),
 }
 FREEZE = "\nfor each in list(critic.parameters())[-2::-2]: each.requires_grad_(False)"
-FUSED = {"Stack", "Slopes", "ScoresAndR1"}  # autograd nodes
+FUSED = {"Stack", "LinearisedGradient", "ScoresAndR1"}  # autograd nodes
 
 
 def seeds(quick):
@@ -123,7 +123,7 @@ def test_every_spelling(name, record_property):
     kinds = "noise", "a ground of zeros"
     trial.compare(["aten"], torch.float64, kinds, ["first order", "scores_and_r1"])
     trial.conclude(record_property)
-    assert "Slopes" in trial.nodes or name not in spellings.LINEAR
+    assert "LinearisedGradient" in trial.nodes or name not in spellings.LINEAR
 
 
 @pytest.mark.parametrize("end", spellings.RECTIFIED_SCORES)
@@ -133,7 +133,7 @@ def test_a_last_relu_hides_an_infinite_gradient(end, record_property):
     assert 8 < trial.twin(trial.images("noise", 64)).count_nonzero() < 56
     trial.compare(["aten"], torch.float64, ["noise"], ["a root of the scores"])
     trial.conclude(record_property)
-    assert {"Slopes", "ScoresAndR1"} & trial.nodes  # either closed form
+    assert {"LinearisedGradient", "ScoresAndR1"} & trial.nodes  # either closed form
 
 
 def test_every_op_that_allows_the_closed_form_has_a_spelling():

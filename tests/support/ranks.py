@@ -49,7 +49,7 @@ def check_critic(name, rank, **options):
 
     for _ in range(2):  # R1 alone. A second step would find DDP still waiting for the first.
         _, r1 = df.scores_and_r1(critic, real[half])
-        assert ("Slopes" in cases.graph_nodes(r1)) == closed_form
+        assert ("LinearisedGradient" in cases.graph_nodes(r1)) == closed_form
         r1.mean().backward()
         plain.scores_and_r1(twin, real)[1].mean().backward()
         check(model, twin)
