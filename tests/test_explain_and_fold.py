@@ -61,7 +61,8 @@ def test_explain_names_each_layer_and_changes_nothing(model):
         ("head", "weight norm + linear + bias", None),
     ]
     assert str(explanation).splitlines()[0].endswith("ReLU            fused, on native")
-    assert {layer.backend for layer in explanation.layers} == {"native"}
+    # The strided conv has too few filters for our kernels.
+    assert [layer.backend for layer in explanation.layers] == ["native"] * 4 + ["aten", "native"]
     assert "R1 takes the closed form" in str(explanation)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
 
