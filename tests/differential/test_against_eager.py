@@ -57,7 +57,7 @@ class Trial:
         source = draw(script) + dice.choice(("", "", "", "", "\ncritic.eval()", FREEZE))
         trial = cls(source, shape, dice, accelerated)
         trial.input_learns = dice.random() < 0.75
-        # torch 2.11's own GroupNorm crashes on a channels-last input with no gradient, as fakes are.
+        # torch 2.11's own GroupNorm crashes on a channels-last input that needs no gradient.
         if torch.__version__ < "2.12" and re.search("group_?norm", source, re.I):
             trial.format = torch.contiguous_format
         return trial
