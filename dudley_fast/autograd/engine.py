@@ -1,6 +1,6 @@
 """What the Functions need of autograd's engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -11,6 +11,12 @@ from .. import _torch, checks
 
 Returned = TypeVar("Returned")
 Grads = tuple[Tensor | None, ...]
+
+
+def spread(values: Iterable[Any], present: Sequence[bool]) -> list[Any]:
+    """`values` in the places that are `present`, and None in the others."""
+    flat = iter(values)
+    return [next(flat) if is_present else None for is_present in present]
 
 
 def will_use(edge: tuple[Any, int]) -> bool:
@@ -112,7 +118,5 @@ def differentiate_again(
         return (None,) * len(inputs)
     outputs, seeds = zip(*pairs, strict=True)
     records = torch.is_grad_enabled()
-    results = iter(
-        torch.autograd.grad(outputs, sources, seeds, create_graph=records, allow_unused=True)
-    )
-    return tuple(next(results) if want else None for want in wanted)
+    results = torch.autograd.grad(outputs, sources, seeds, create_graph=records, allow_unused=True)
+    return tuple(spread(results, wanted))

@@ -14,10 +14,10 @@ from torch.autograd import Function
 from .. import _torch
 from ..binding import Saved
 from ..layout import as_images
-from .engine import Grads, will_use, without_autocast
+from .engine import Grads, spread, will_use, without_autocast
 from .passes import Passes, Tensors
 from .recorded import differentiate_input_gradient
-from .saved import bound_backward, keep, recalled
+from .saved import bound_backward, keep, recalled_with_extras
 
 
 def input_gradient(
@@ -106,8 +106,7 @@ class InputGradient(Function):
         passes, edges, count = ctx.passes, ctx.next_functions, len(ctx.steps)
         if grads[0] is None:
             return (None,) * (1 + len(edges))
-        layouts, tensors = recalled(ctx)
-        saved, dys = Saved(layouts, tensors[:-count]), tensors[-count:]
+        saved, dys = recalled_with_extras(ctx)
         if not torch.is_grad_enabled():
             uses = list(map(will_use, edges[:count]))
             triples = zip(ctx.steps, dys, uses, strict=True)
@@ -115,8 +114,8 @@ class InputGradient(Function):
             wanted = passes.wanted_steps(edges[count:])
             options, norms = (passes, returned, wanted), ctx.parameters.norms(wanted)
             if outcome := bound_backward(ctx, tangent, options, grads, saved, norms):
-                tangents, d_parameters = iter(outcome[0][0]), outcome[0][1]
-                return None, *[next(tangents) if use else None for use in uses], *d_parameters
+                tangents, d_parameters = outcome[0]
+                return None, *spread(tangents, uses), *d_parameters
         return None, *differentiate_input_gradient(ctx, saved, dys, grads)
 
 

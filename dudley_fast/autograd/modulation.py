@@ -14,7 +14,7 @@ from ..backends.aten.backend import AtenBackend
 from ..binding import Binding, Bindings
 from ..layout import channels_last
 from ..plan.steps import Modulation
-from .engine import Grads, checked_grads, will_use, without_autocast
+from .engine import Grads, checked_grads, spread, will_use, without_autocast
 from .primitives import Gate
 from .saved import bound_backward, keep, opened, recalled
 
@@ -22,16 +22,10 @@ PASSES = Bindings(1024)
 Shapes = tuple[torch.Size | None, ...]  # of x, the scale, the noise and the bias, where wanted
 
 
-def by_role(values: Sequence[Any], given: Sequence[bool]) -> list[Any]:
-    """With None for each operand that is not `given`."""
-    flat = iter(values)
-    return [next(flat) if is_given else None for is_given in given]
-
-
 def forward(
     backend: Any, step: Modulation, given: Sequence[bool], learns: Sequence[bool], *tensors: Tensor
 ) -> tuple[Tensor, list[Any]]:
-    x, scale, noise, bias = by_role(tensors, given)
+    x, scale, noise, bias = spread(tensors, given)
     if noise is not None:
         noise = noise.expand(len(x), 1, *x.shape[2:]).contiguous()
     small = scale.contiguous(), noise, None if bias is None else bias.contiguous()
@@ -92,7 +86,7 @@ class Modulate(Function):
         if dy is None:
             return (None,) * (1 + len(edges))
         wanted = [s if will_use(edge) else None for s, edge in zip(ctx.shapes, edges, strict=True)]
-        shapes, outcome = tuple(by_role(wanted, given)), None
+        shapes, outcome = tuple(spread(wanted, given)), None
         if not torch.is_grad_enabled():
             outcome = bound_backward(ctx, backward, (backend, step, shapes), [dy], recalled(ctx))
         grads = outcome[0] if outcome else stock_backward(ctx, dy, shapes)

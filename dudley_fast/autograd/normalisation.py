@@ -27,7 +27,7 @@ from ..binding import Binding, Saved, in_plain_copy
 from ..layout import as_images, channels_last, from_images, laid_out, looks_planar
 from ..specs import Epilogue, Normalisation, Normalised, Result
 from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
-from .saved import bound_backward, changed_parameter, keep, opened, recalled, versions
+from .saved import bound_backward, changed_parameter, keep, opened, recalled_with_extras, versions
 
 
 class NormPasses:
@@ -96,13 +96,6 @@ def wanted_among(edges: Sequence[Any], images: int) -> list[bool]:
     """The weight and the bias follow the `images`. They share one answer, since a yes is slow."""
     learns = any(map(will_use, edges[images:]))
     return [*map(will_use, edges[:images]), *[learns and bool(to) for to, _ in edges[images:]]]
-
-
-def recalled_with_extras(ctx: Any) -> tuple[Saved, tuple[Tensor, ...]]:
-    """What the passes saved, and the tensors that follow it only for their history."""
-    everything = recalled(ctx)
-    saved = everything.first(len(everything.layouts))
-    return saved, everything.tensors[len(saved.tensors) :]
 
 
 def plain_twin(ctx: Any, saved: Saved, weight: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _torch, checks
 from ..binding import Binding, Bindings, Saved, flattened, in_plain_copy
 from ..plan.plans import Plan
-from .engine import checked_grads
+from .engine import checked_grads, spread
 
 BACKWARD_PASSES = Bindings(4096)
 
@@ -27,6 +27,13 @@ def keep(ctx: Any, saved: Saved) -> None:
 
 def recalled(ctx: Any) -> Saved:
     return Saved(ctx.layouts, ctx.saved_tensors)
+
+
+def recalled_with_extras(ctx: Any) -> tuple[Saved, tuple[Tensor, ...]]:
+    """What the passes saved, and the tensors that follow it only for their history."""
+    everything = recalled(ctx)
+    saved = everything.first(len(everything.layouts))
+    return saved, everything.tensors[len(saved.tensors) :]
 
 
 def opened(saved: Saved) -> list[Any]:
@@ -73,7 +80,7 @@ def unflattened(
     work: Callable[..., Any], given: Sequence[bool], count: int, layouts: Any, *tensors: Tensor
 ) -> Any:
     flat = iter(tensors)
-    grads = [next(flat) if is_given else None for is_given in given]
+    grads = spread(flat, given)
     parameters = [next(flat) for _ in range(count)]
     return work(grads, parameters, *Saved(layouts, tuple(flat)).trees())
 

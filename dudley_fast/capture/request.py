@@ -76,6 +76,10 @@ def findings_so_far() -> list[tuple[nn.Module, Finding]] | None:
     return request and request.findings
 
 
+def activation_name(slope: float | None) -> str:
+    return f"LeakyReLU({slope})" if slope else "ReLU"
+
+
 def fused_report(
     name: str,
     device: torch.device,
@@ -90,7 +94,7 @@ def fused_report(
         "transposed " * step.transposed + PRODUCTS[weight_ndim]: True,
         "bias": step.biased,
         "residual": step.residual is not None,
-        f"LeakyReLU({step.slope})" if step.slope else "ReLU": step.slope is not None,
+        activation_name(step.slope): step.slope is not None,
         "gain": gain != 1,
     }
     work = " + ".join(part for part, present in parts.items() if present)

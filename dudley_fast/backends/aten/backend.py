@@ -175,7 +175,7 @@ class AtenBackend:
         return bias_grad(dy, sample_scale)[0]
 
     def activate(self, x: Tensor, slope: float, keep_mask: bool) -> Result:
-        y = reference.activated(x.contiguous(memory_format=memory_format(self.planar)), slope)
+        y = reference.activated(self.arrange(x), slope)
         return Result(y, y if keep_mask else None)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:

@@ -3,6 +3,7 @@
 import inspect
 import operator
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from inspect import BoundArguments
 from typing import Any, NamedTuple
@@ -144,6 +145,10 @@ def nodes_in(arguments: Any) -> list[Node]:
 def shape_of(node: Node) -> list[Any]:
     """A size that varies is given as its expression, because comparing it would pin it."""
     return [side if type(side) is int else str(side) for side in example(node).shape]
+
+
+def sides_at_capture(shape: Sequence[Any]) -> list[int]:
+    return [n if type(n) is int else _torch.size_at_capture(n) for n in shape]
 
 
 def is_reshape_of(node: Node, tail: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ...plan.normalisation import NormStep
+from ..request import activation_name
 from .effects import Effects
 from .links import Link, as_link
 from .nodes import Call, activation_slope, call_of, example, is_tensor, operand
@@ -25,7 +26,7 @@ class Norm(NamedTuple):
     @property
     def work(self) -> str:
         name, slope = f"{self.piece.step.kind.title()}Norm", self.piece.step.slope
-        return name if slope is None else f"{name} + {f'LeakyReLU({slope})' if slope else 'ReLU'}"
+        return name if slope is None else f"{name} + {activation_name(slope)}"
 
 
 def step_of(node: Node, call: Call) -> NormStep | None:

@@ -19,7 +19,7 @@ from ...plan.normalisation import NormStep
 from ...plan.resampling import BILINEAR, FixedResampling, Resampling
 from ...plan.steps import Modulation
 from ...specs import Normalisation
-from ..request import LayerReport
+from ..request import LayerReport, activation_name
 from .effects import Effects
 from .nodes import operand
 
@@ -107,7 +107,7 @@ def work_of(piece: Piece) -> list[str]:
     if piece.function is not run_modulation:
         return []
     (slope, gain), (_, _, noise, bias) = piece.step, piece.operands
-    activation = f"LeakyReLU({slope})" if slope else "ReLU"
+    activation = activation_name(slope)
     parts = {"noise": noise, "bias": bias, activation: slope is not None, "gain": gain != 1}
     return ["scale", *(part for part, present in parts.items() if present)]
 

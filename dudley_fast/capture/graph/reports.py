@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from ... import _torch
 from ...plan.steps import ConvStep
 from ..request import LayerReport, fused_report
 from .calls import step_of
 from .effects import Effects
 from .links import Link, as_link
-from .nodes import Call, call_of, example, module_path, operand
+from .nodes import Call, call_of, example, module_path, operand, sides_at_capture
 from .norms import Norm
 from .ops import Kind
 from .pieces import Piece, piece_backend_name, with_neighbours
@@ -85,10 +84,6 @@ def multiply_adds(node: Node, call: Call) -> int:
         return size_of(example(node).shape) * size_of(x.shape[-1:])
     images = x if "transpose" in call.op.name else example(node)
     return size_of(images.shape) * size_of(weight.shape[1:])
-
-
-def sides_at_capture(shape: Sequence[Any]) -> list[int]:
-    return [n if type(n) is int else _torch.size_at_capture(n) for n in shape]
 
 
 def size_of(shape: Sequence[Any]) -> int:

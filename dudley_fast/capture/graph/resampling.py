@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ... import _torch
 from ...checks import FLOAT_DTYPES
 from ...plan.resampling import AVERAGE, BILINEAR, NEAREST, Axis, Resampling
 from .effects import Effects
@@ -27,6 +26,7 @@ from .nodes import (
     operand,
     per_axis,
     shape_of,
+    sides_at_capture,
     storages,
 )
 from .pieces import Piece, can_run_as_one, run_filter, run_fixed
@@ -41,8 +41,7 @@ def are_whole_numbers(values: Sequence[Any]) -> bool:
 
 
 def sides_of(node: Node) -> list[int]:
-    """At the sizes of the capture."""
-    return [n if type(n) is int else _torch.size_at_capture(n) for n in example(node).shape]
+    return sides_at_capture(example(node).shape)
 
 
 class Walk:
