@@ -71,6 +71,7 @@ autocast_off = torch._C._DisableAutocast
 # Autograd's engine.
 gradient_hooks_of = attrgetter("_backward_hooks")  # a tensor's
 engine_will_execute = torch._C._will_engine_execute_node
+engine_run = torch._C._current_graph_task_id  # -1 outside any
 
 
 def saving_hooks() -> Any:
@@ -100,6 +101,7 @@ def direct_apply(function: type[Function]) -> Callable[..., Any]:
 
 # Fused, and given the norms, so a zero filter's can be 1. On CPUs and GPUs, for contiguous tensors.
 weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
+weight_and_norms = torch._weight_norm_interface
 multiply_each = torch._foreach_mul  # one launch for many tensors
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 

@@ -132,7 +132,7 @@ def gains(shape: torch.Size, filters: int) -> None:
 
 def operands(x: Tensor, layer: Layer, casts: bool, transposed: bool = False) -> None:
     """`casts` is whether autocast will bring `x` and the weights to one dtype."""
-    geometry, _, v, g, bias = layer
+    geometry, _, v, g, bias, _ = layer
     filters, dtype, device = geometry.out_channels, v.dtype, v.device
     if (x.dtype, x.device) != (dtype, device):
         same_device("x", x, "the weight v", v)
@@ -185,7 +185,7 @@ def is_input_gradient(step: ConvStep) -> bool:
 def suit_trunk(x: Tensor, blocks: Sequence[Upsampler]) -> bool:
     """Whether the kernels take them. Misfits are left to PyTorch's ops and their errors."""
     channels, size = x.shape[1], (x.shape[2], x.shape[3])
-    for (geometry, _, weight, _, _), after, norm in blocks:
+    for (geometry, _, weight, *_), after, norm in blocks:
         fits = is_sound(geometry) and geometry.out_channels == channels and min(after) > 0
         if not fits or geometry.output_size(after) != size or weight.ndim != 4:
             return False

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _torch, checks, reference
+from .autograd.eager import EagerCalls, activated, leaves_to_eager, steps_aside
 from .autograd.engine import autocast_dtype
 from .autograd.library import stack_of_ops
 from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
@@ -80,8 +81,12 @@ def run_plan(
     parameters: Sequence[Tensor],
     unit: Tensor | None = None,
     weights: SharedWeights | None = None,
+    sums: list[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The plan's outputs, outside any trace. `unit` comes from `autograd.linearised`."""
+    """The plan's outputs, outside any trace. `unit` comes from `autograd.linearised`.
+
+    For a `summed` output, `sums` gets what `run_norm` takes, where that spares a launch.
+    """
     x, casts = cast(x)
     records, sharing, given = torch.is_grad_enabled(), None, None
     tensors = x, *parameters
@@ -96,16 +101,22 @@ def run_plan(
     if (binding := FORWARD_PASSES.find(key, tensors)) is None:
         if (checked := checked_passes(plan, x, parameters, casts)) is None:
             return stock_outputs(plan, x, parameters, unit)
-        shares = weights is not None
-        work = OpenForward(checked[0]) if unit is not None else Forward(*checked, shares, given)
+        passes, source_learns = checked
+        work: object = Forward(passes, source_learns, weights is not None, given)
+        if unit is not None:
+            work = OpenForward(passes)
+        elif steps_aside(passes, x, parameters, source_learns is not None):
+            work = EagerCalls(passes, source_learns is not None)
         comes_again = not given or given.layouts[0].is_replayed
         binding = (
             FORWARD_PASSES.add(key, tensors, work, bool(given)) if comes_again else Binding(work)
         )
-    if unit is not None:
+    if type(binding.work) is EagerCalls:
+        outputs = binding.work(x, parameters)
+    elif unit is not None:
         outputs = apply_open_stack(binding, parameters, x, by_row(unit, x))
-    elif records or casts or weights is not None:
-        outputs = apply_stack((binding, weights, sharing), x, *parameters)
+    elif records or casts or weights is not None or sums is not None:
+        outputs = apply_stack((binding, weights, sharing, sums), x, *parameters)
     else:
         outputs, _ = binding.run(*tensors)  # a Function would add nothing but its cost
     results: tuple[Tensor, ...] = outputs
@@ -160,27 +171,48 @@ def scores_and_r1_of_plan(
     return selected(scores) if plan.steps[-1].slope == 0 else scores, r1
 
 
-def run_norm(x: Tensor, norm: Normalisation, planar: bool, written: bool = True) -> Tensor:
-    """For an x of 2, 3 or 4 dimensions. `planar` and `written` are as in a plan's `Output`."""
+def run_norm(
+    x: Tensor,
+    norm: Normalisation,
+    planar: bool | None,
+    written: bool = True,
+    sums: Sequence[Tensor] = (),
+) -> Tensor:
+    """For an x of 2, 3 or 4 dimensions. `planar` is None where any format will do."""
     step, weight, bias = norm[:3]
     if step.kind == "group" and not x.is_cpu and autocast_dtype(x):  # the one that autocast widens
         weight, bias = (None if each is None else each.float() for each in (weight, bias))
         x, norm = x.float(), Normalisation(step, weight, bias)
     affine = [each for each in (weight, bias) if each is not None]
-    running = [each for each in norm[3:] if each is not None]
+    running = [each for each in (*norm[3:], *sums) if each is not None]
     tensors, records = (x, *affine, *running), torch.is_grad_enabled()
-    given = weight is None, bias is None, norm.running_mean is None, len(running)
+    given = weight is None, bias is None, norm.running_mean is None, len(running), len(sums)
     key = step, x.shape, given, planar, written, records, forced_name.get()
     if (binding := FORWARD_PASSES.find(key, tensors)) is None:
         if not (checks.in_plain_memory(tensors) and checks.suits_norm(x, x.shape, norm)):
-            y = as_images(reference.stock_normalised(x, norm))
-            return from_images(y.contiguous(memory_format=memory_format(planar)), x.ndim)
+            return stock_norm(x, norm, planar, written)
         records = records and any(tensor.requires_grad for tensor in tensors)
-        ending = Epilogue(planar=planar and x.ndim > 2, written=written)
-        work = NormPasses(backend_for(x), x, norm, ending, records)
+        ending = Epilogue(planar=bool(planar) and x.ndim > 2, written=written)
+        backend = backend_for(x)
+        work = (
+            None if leaves_to_eager(backend, x) else NormPasses(backend, x, norm, ending, records)
+        )
         binding = FORWARD_PASSES.add(key, tensors, work)
+    if binding.work is None:
+        return stock_norm(x, norm, planar, written)
     result: Tensor = apply_normalise(binding, running, x, *affine)
     return result
+
+
+def stock_norm(x: Tensor, norm: Normalisation, planar: bool | None, written: bool) -> Tensor:
+    step = norm.step
+    # torch's channels-last GroupNorm lets a large mean drown the variance.
+    x = x.contiguous() if step.kind == "group" else x
+    z = reference.stock_normalised(x, norm._replace(step=step._replace(slope=None)))
+    y = activated(z, step.slope, keeps_its_input=written)
+    if planar is None or x.ndim < 3:
+        return y
+    return y.contiguous(memory_format=memory_format(planar or x.ndim < 4))
 
 
 def run_trunk(
@@ -209,9 +241,10 @@ def run_trunk(
         blocks = Trunk(steps, backend_for(x), planar, records).blocks(*tensors)
         for step, (layer, _, norm) in zip(steps, blocks, strict=True):
             conv = ConvStep(step.geometry, None, False, False, step.output_padding)
-            plan = plan_of((conv,), (Output(0, planar=planar and norm is None),))
+            output = Output(0, planar=planar and norm is None, any_format=norm is not None)
+            plan = plan_of((conv,), (output,), from_outside=False)
             (x,) = run_plan(plan, x, [layer.v])
-            x = x if norm is None else run_norm(x, norm, planar=False, written=False)
+            x = x if norm is None else run_norm(x, norm, planar=None, written=False)
         return x
     y: Tensor = apply_upsampling(binding, statistics, x, *parameters)
     return y

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .plan.geometry import Size
 from .plan.resampling import Resampling
-from .plan.steps import Modulation
+from .plan.steps import NO_GAINS, Modulation
 from .specs import Bound, CriticTerms, Layer, Normalisation, Objective, Upsampler
 
 
@@ -58,8 +58,19 @@ def gated(values: Tensor, mask: Tensor, slope: float) -> Tensor:
     return cast(Tensor, torch.ops.aten.threshold_backward(values, signs, 0))
 
 
+def scaled(value: Tensor, gain: float) -> Tensor:
+    return value if gain == 1 else value * gain
+
+
+def with_gains_applied(layer: Layer) -> Layer:
+    if layer.gains == NO_GAINS:
+        return layer
+    bias = None if layer.bias is None else scaled(layer.bias, layer.gains.bias)
+    return layer._replace(v=scaled(layer.v, layer.gains.weight), bias=bias, gains=NO_GAINS)
+
+
 def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
-    for shape, slope, v, g, bias in layers:
+    for shape, slope, v, g, bias, _ in map(with_gains_applied, layers):
         weight = v if g is None else weight_norm(v, g)
         if weight.dtype != x.dtype:  # autocast has chosen that of `x`
             weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
@@ -76,7 +87,7 @@ def step(x: Tensor, layer: Layer, output_padding: Size | None) -> Tensor:
     """One layer. With an `output_padding`, its conv is transposed."""
     if output_padding is None:
         return stack(x, [layer])
-    shape, slope, v, g, bias = layer
+    shape, slope, v, g, bias, _ = with_gains_applied(layer)
     weight = (v if g is None else weight_norm(v, g)).to(x.dtype).reshape(shape.weight_shape)
     options = shape.stride, shape.padding, output_padding, shape.groups, shape.dilation
     bias = None if bias is None else bias.to(x.dtype)
@@ -148,7 +159,7 @@ def modulate(
     z = x * scale
     for term in noise, bias:
         z = z if term is None else z + term
-    return activated(z, step.slope) * step.gain if step.gain != 1 else activated(z, step.slope)
+    return scaled(activated(z, step.slope), step.gain)
 
 
 def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .plan.geometry import Geometry, Size
 from .plan.normalisation import NormStep
+from .plan.steps import NO_GAINS, Gains
 
 Bound = Literal["linear", "tanh", "softplus"] | None
 Norm = Literal["rms", "l2"]
@@ -19,6 +20,7 @@ class Layer(NamedTuple):
     v: Tensor
     g: Tensor | None = None
     bias: Tensor | None = None
+    gains: Gains = NO_GAINS
 
 
 class LayerGrads(NamedTuple):
@@ -32,6 +34,9 @@ class PartialGrads(NamedTuple):
 
     weight: Tensor  # (splits, *the weight's shape), laid out as its back end likes
     bias: Tensor | None = None  # (splits, out)
+
+
+Pair = tuple[Tensor, Tensor]  # an x and a dy, whose products a weight's gradient sums
 
 
 class Epilogue(NamedTuple):

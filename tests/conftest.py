@@ -9,6 +9,7 @@ from dudley_fast import _torch
 from dudley_fast.backends.choice import why_not
 from dudley_fast.backends.gpu.native import load_extension
 from dudley_fast.binding import forget_bindings
+from dudley_fast.checks import FLOAT_DTYPES
 
 from .support import extension
 from .support.command import cli
@@ -73,6 +74,12 @@ def precision():
     torch.backends.cudnn.allow_tf32 = True  # the old API's default, which a test may have changed
     for setting, name in zip(settings, before, strict=True):
         setting.fp32_precision = name
+
+
+@pytest.fixture
+def in_functions(monkeypatch):
+    """The aten back end never steps aside, so that small layers show what large ones do."""
+    monkeypatch.setattr("dudley_fast.autograd.eager.ALWAYS_IN_FUNCTIONS", FLOAT_DTYPES)
 
 
 @pytest.fixture

@@ -25,7 +25,9 @@ from dudley_fast.plan.steps import ConvStep
 
 from .support import cases, critics, malformed, plain
 
-WARM = 3  # calls until a pass, and those after it, are all replayed
+pytestmark = pytest.mark.usefixtures("in_functions")
+
+WARM = 4  # calls until a pass, and those after it, are all replayed
 ANOTHER = torch.ones(())
 
 

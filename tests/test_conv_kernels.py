@@ -63,10 +63,15 @@ def check_passes(geometry, shape, name, tile, device, planar):
     assert plain.error(moments.sum(1), sums) < 1e-6
 
     tile = None if tile and tile.slices > 1 else tile  # the weight gradient splits otherwise
-    partials = backend.weight_grad(x, dy, geometry, True, scale, tile)
+    partials = backend.weight_grad(x, dy, geometry, True, scale, tile=tile)
     truth = conv2d_weight(x64, w.shape, dy64, *options)
     assert plain.error(partials.weight.sum(0), truth) < LIMITS["tf32" if name == "tf32" else "ieee"]
     assert plain.error(partials.bias.sum(0), (scale64 * dy64).sum((0, 2, 3))) < 1e-5
+    u, delta = x.flip(1).contiguous(), dy.flip(2)
+    both = backend.weight_grad(x, dy, geometry, True, scale, (u, delta), tile)
+    truth += conv2d_weight(u.double(), w.shape, delta.double(), *options)
+    assert plain.error(both.weight.sum(0), truth) < LIMITS["tf32" if name == "tf32" else "ieee"]
+    assert plain.error(both.bias.sum(0), partials.bias.sum(0)) < 1e-5
     return len(partials.weight)
 
 

@@ -172,6 +172,25 @@ def test_epilogues(seed, gate, backend):
     )
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_a_second_pair_adds_to_the_weights_gradient_alone(seed, backend):
+    geometry, shape = ragged_shape(seed)
+    if seed % 12 == 2:
+        geometry, shape = Geometry(40, 24, is_linear=True), (200 + seed, 40, 1, 1)
+    (layer, *first), (_, *second) = (operands(geometry, shape) for _ in range(2))
+    layer = layer._replace(g=None)
+    if seed % 3:
+        first, second = (tuple(map(channels_last, pair)) for pair in (first, second))
+    if seed % 8 == 4:
+        first = tuple(each.contiguous() for each in first)
+    partials = backend.weight_grad(*first, geometry, True, also=second)
+    (d_v, _, d_bias), (own, other) = (
+        backend.project([layer], [partials])[0],
+        (exact_passes(layer, *pair)[2:] for pair in (first, second)),
+    )
+    plain.assert_close([d_v, d_bias], [own[0] + other[0], own[1]], 1e-5)
+
+
 @pytest.mark.parametrize("slope", [0.0, 0.25])
 @pytest.mark.parametrize("channels", [3, 37])
 def test_the_gate_treats_infinities_and_nan_as_eager_does(slope, channels, backend):

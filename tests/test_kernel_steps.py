@@ -76,7 +76,7 @@ def test_the_other_r1_paths(path, device, launches, monkeypatch):
         TOLERANCE,
     )
     assert ("tangent_seed" in launches) == (path == "apart")
-    assert launches.count("conv_weight_grad") == (10 if path == "apart" else 15)
+    assert launches.count("conv_weight_grad") == 10  # one a layer for real, and one for fake
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from dudley_fast.specs import Layer
 from .support import cases, plain
 from .support.critics import Around, images, pair
 
+pytestmark = pytest.mark.usefixtures("in_functions")
+
 BACKENDS = ["aten", "native"]
 
 

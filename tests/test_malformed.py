@@ -13,6 +13,8 @@ from dudley_fast.convert.copying import copied
 
 from .support import cases, critics, malformed, plain
 
+pytestmark = pytest.mark.usefixtures("in_functions")
+
 
 @pytest.mark.parametrize(("backend", "seeds"), [("native", range(200)), ("aten", range(200, 260))])
 def test_a_changed_operand_is_refused_or_read_rightly(backend, seeds):

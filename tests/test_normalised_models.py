@@ -14,6 +14,8 @@ import dudley_fast as df
 
 from .support import cases, malformed, plain
 
+pytestmark = pytest.mark.usefixtures("in_functions")
+
 NORMS = {
     "batch": lambda n: getattr(nn, f"BatchNorm{n}d")(6),
     "batch, bare": lambda n: getattr(nn, f"BatchNorm{n}d")(6, 0.1, 0.1, False, False),
@@ -142,6 +144,20 @@ def test_a_changed_operand_is_refused_or_read_rightly(backend, monkeypatch):
     with df.use_backend(backend):
         outcomes = Counter(map(malformed.trial, range(80)))
     assert min(outcomes["right"], outcomes["refused"]) > 10
+
+
+@pytest.mark.parametrize("name", ["batch", "batch, cumulative"])
+def test_a_batch_norm_takes_its_sums_from_the_conv_before_it(name, device, launches):
+    fast, twin = pair(critic(name).to(device), torch.float32)
+    x = torch.randn(3, 3, 19, 19, device=device)  # too many pixels for a program to sum alone
+    for _ in range(3):
+        with torch.no_grad():
+            found, truths = ([model(x), *model.buffers()] for model in (fast, twin))
+        torch.testing.assert_close(found, truths, rtol=1e-4, atol=1e-4)
+    assert "normalise" in launches
+    assert "norm_sums" not in launches
+    assert "NormGradient" in compare(fast, twin, x, 1e-3)
+    assert "norm_sums" in launches
 
 
 def test_a_checkpoint_and_a_frozen_weight():

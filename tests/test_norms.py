@@ -18,6 +18,8 @@ from dudley_fast.specs import Normalisation
 
 from .support import cases, cpu, plain
 
+pytestmark = pytest.mark.usefixtures("in_functions")
+
 KINDS = "batch", "instance", "group", "frozen", "cumulative"
 
 

@@ -91,6 +91,14 @@ def test_the_fused_weight_norm_gradient_uses_the_norms_that_it_is_given():
     torch.testing.assert_close(_torch.weight_norm_backward(grad, v, g, norms, 0), (3 * grad, 0 * g))
 
 
+def test_each_run_of_the_engine_has_a_number_of_its_own():
+    x, runs = torch.ones((), requires_grad=True), [_torch.engine_run()]
+    x.register_hook(lambda grad: runs.append(_torch.engine_run()))
+    for _ in range(2):
+        x.backward()
+    assert -1 == runs[0] < runs[1] < runs[2]
+
+
 def test_a_modules_tables_and_dynamos_methods_are_where_we_look():
     tables = _torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS, _torch.PRE_HOOKS
     assert {*tables, *_torch.LATER_HOOKS} <= vars(nn.Identity()).keys()

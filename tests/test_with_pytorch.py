@@ -30,7 +30,7 @@ def flat(grads):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["R3GAN", "StyleGAN2, no deviation", "DCGAN"])
-def test_under_autocast_the_error_is_within_twice_eagers(name, dtype):
+def test_under_autocast_the_error_is_within_twice_eagers(name, dtype, in_functions):
     build, shape = FAMILIES[name]
     eager = build(16)
     fast, exact = df.accelerate(copied(eager)), copied(eager).double()

@@ -51,7 +51,8 @@ class Setting:
 
     def autocast(self) -> torch.autocast:
         half = self.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, half, cache_enabled=False)
+        kind = "cuda" if self.device.type == "cuda" else "cpu"  # meta tensors have no autocast
+        return torch.autocast(kind, torch.bfloat16, half, cache_enabled=False)
 
 
 def backpropagated(outputs: Any, seeds: Any, leaves: Sequence[Tensor]) -> list[Any]:

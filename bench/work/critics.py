@@ -54,7 +54,7 @@ STEPS = {
 
 def critic_and_data(name: str, setting: Setting) -> tuple[nn.Module, Tensor, Tensor]:
     (build, shape), (_, _, on_gpu, on_cpu) = FAMILIES[name], STEPS[name]
-    batch = 2 if setting.toy else on_gpu if setting.device.type == "cuda" else on_cpu
+    batch = 2 if setting.toy else on_cpu if setting.device.type == "cpu" else on_gpu
     shape = (1, 301) if setting.toy and shape[0] == 1 else shape
     real, fake = torch.randn(2, batch, *shape, device=setting.device)
     critic = build(16 if setting.toy else 1).to(setting.device)

@@ -29,7 +29,7 @@ def squared_error(model: nn.Module, source: Tensor, target: Tensor) -> Tensor:
 def generator_step(name: str, setting: Setting) -> Case:
     """The loss and all the generator's gradients. A random target stands for the critic."""
     build, toy_arguments, gpu_shape, cpu_shape = GENERATORS[name]
-    on_gpu = setting.device.type == "cuda"
+    on_gpu = setting.device.type != "cpu"
     generator = build(*toy_arguments * setting.toy).to(setting.device)
     shape = gpu_shape if on_gpu and not setting.toy else cpu_shape
     source = torch.randn(shape, device=setting.device)

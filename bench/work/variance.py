@@ -29,7 +29,7 @@ def critic_loss(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
 def iteration(setting: Setting) -> Case:
     """Both networks' steps with fused Adam."""
     device, half = setting.device, setting.precision == "bf16"
-    size, *widths, batch = TOY if setting.toy else ON_GPU if device.type == "cuda" else ON_CPU
+    size, *widths, batch = TOY if setting.toy else ON_CPU if device.type == "cpu" else ON_GPU
     builders = df.models.stylegan2_generator, df.models.stylegan2_critic
     networks = [build(size, 3, *widths).to(device) for build in builders]
     images = torch.randint(256, (batch, 3, size, size), dtype=torch.uint8, device=device)

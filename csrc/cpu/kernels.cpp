@@ -24,14 +24,16 @@ Conv stacked(Conv c, const float* sample_scale) {
   return c;
 }
 
+Index splits_of(const Conv& c) { return useful_splits(cheapest_tiling(c, Kind::kWeightGrad)); }
+
 Needs needs(const Conv& c) {
-  if (!is_possible(c)) return {false, nullptr, 0, 0};
-  if (Dots::suits(c)) return {wins(c), "dots", Dots{c}.splits, 0};
-  if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0};
-  if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0};
+  if (!is_possible(c)) return {false, nullptr, 0, 0, false};
+  if (Dots::suits(c)) return {wins(c), "dots", Dots{c}.splits, 0, false};
+  if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0, false};
+  if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0, false};
   const Tiling forward = cheapest_tiling(c, Kind::kForward);
   return {wins(c), forward.direct ? "direct" : "winograd",
-          WeightGrad{cheapest_tiling(c, Kind::kWeightGrad)}.splits, kept_panel_floats(forward)};
+          splits_of(c), kept_panel_floats(forward), true};
 }
 
 void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
@@ -58,26 +60,28 @@ void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, fl
   Faithful{shape, dy, {w.v, w.scale, nullptr}, e, dx, threads}.run();
 }
 
-void weight_grad(const Conv& c, const float* x, const float* dy, Partials out, int threads) {
+void weight_grad(const Conv& c, Pair first, Pair second, Partials out, int threads) {
+  const auto [x, dy] = first;
   if (Dots::suits(c)) return Dots{c}.weight_grad(x, dy, out, threads);
   if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy, out, threads);
-  Index splits = 1;
+  const Index splits = Mirrored::suits(c) ? 1 : splits_of(c);
+  const auto sum = [&](Conv whole, bool directly) {
+    whole.batch *= second.x ? 2 : 1;
+    const Shape shape{whole, Kind::kWeightGrad};
+    const Tiling tiling(shape, directly ? Tiles{} : cheapest_tiles(shape));
+    const Index used = least(splits, tiling.blocks), unused = splits - used;
+    clear(out.weight + used * weight_size(c), unused * weight_size(c));
+    if (out.bias) clear(out.bias + used * c.out_channels, unused * c.out_channels);
+    return WeightGrad{tiling, {first, second}, used}(out, threads);
+  };
   if (Mirrored::suits(c)) {
     Mirrored{c}.weight_grad(x, dy, out, threads);
     if (are_finite(out.weight, weight_size(c))) return;
-  } else {
-    const Tiling tiling = cheapest_tiling(stacked(c, out.sample_scale), Kind::kWeightGrad);
-    const WeightGrad pass{tiling};
-    if (pass(x, dy, out, threads)) return;
-    splits = pass.splits;
+  } else if (sum(stacked(c, out.sample_scale), false)) {
+    return;
   }
   // Winograd's transforms and the mirrored pass's padding spread an infinity over the taps, as NaN.
-  clear(out.weight, splits * weight_size(c));
-  if (out.bias) clear(out.bias, splits * c.out_channels);
-  const Tiling tiling({c, Kind::kWeightGrad}, {});
-  WeightGrad direct{tiling};
-  direct.splits = least(splits, tiling.blocks);
-  direct(x, dy, out, threads);
+  sum(c, true);
 }
 
 }  // namespace

@@ -35,15 +35,20 @@ struct Epilogue {
   const float* addend;  // added first, but never where the value's own sign decides
 };
 
+struct Pair {
+  const float *x, *dy;
+};
+
 // Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.
 struct Partials {
   float *weight, *bias;
   const float* sample_scale;  // weighs each sample's share of the bias's gradient
 };
 
-// Without `g`, `v` is the weight itself.
+// Without `g`, the weight is `gain` times `v`.
 struct WeightNorm {
   const float *v, *g;
+  float gain;
   Index filters, length;
 };
 
@@ -53,6 +58,7 @@ struct Needs {
   const char* method;  // "winograd", "direct", "thin", "mirrored" or "dots"; null if none can
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
+  bool takes_two;      // whether the weight gradient takes a second pair
 };
 
 struct Kernels {
@@ -61,7 +67,8 @@ struct Kernels {
   void (*forward)(const Conv&, const float* x, Filters, const Epilogue&, float* y, int threads);
   void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx,
                      int threads);
-  void (*weight_grad)(const Conv&, const float* x, const float* dy, Partials, int threads);
+  // A `second` pair, unless it is null, adds to the weight's gradient alone.
+  void (*weight_grad)(const Conv&, Pair first, Pair second, Partials, int threads);
   void (*filter_scales)(WeightNorm, float* scales, int threads);
   // Adds up a weight's partials, and takes them back to v and g. `d_v` may be the first partial.
   void (*project)(WeightNorm, const float* partials, Index splits, float* d_v, float* d_g,

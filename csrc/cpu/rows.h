@@ -42,8 +42,10 @@ struct View {
 
 struct Rows {
   const Tiling& t;
+  const bool has_one_source = true;
   // A pixel of 2 KiB would put all of a product's rows on two of the cache's sets.
-  const bool in_place = t.direct && !(t.depthwise && t.kind == Kind::kWeightGrad) &&
+  const bool in_place = t.direct && has_one_source &&
+                        !(t.depthwise && t.kind == Kind::kWeightGrad) &&
                         !View::needs_sheet(t.source, t.inputs) && !t.down.reads_padding() &&
                         !t.across.reads_padding() && t.source.channels % 512 != 0;
   const Index high = in_place ? t.source.height : t.down.positions(t.lines);

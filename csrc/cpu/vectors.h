@@ -41,8 +41,9 @@ float filter_norm(const float* v, Index length) {
 }
 
 void filter_scales(WeightNorm w, float* scales, int threads) {
-  share_vectors(w.filters, w.length, threads,
-                [&](Index o) { scales[o] = w.g[o] / filter_norm(w.v + o * w.length, w.length); });
+  share_vectors(w.filters, w.g ? w.length : 1, threads, [&](Index o) {
+    scales[o] = w.g ? w.g[o] / filter_norm(w.v + o * w.length, w.length) : w.gain;
+  });
 }
 
 void project(WeightNorm w, const float* partials, Index splits, float* d_v, float* d_g,
@@ -53,6 +54,11 @@ void project(WeightNorm w, const float* partials, Index splits, float* d_v, floa
     if (d_v != partials) __builtin_memcpy(d, partials + o * length, length * sizeof(float));
     for (Index split = 1; split < splits; ++split) {
       add_to(d, partials + (split * w.filters + o) * length, length);
+    }
+    if (const float gain = w.gain; !w.g && gain != 1) {
+      each_vector(
+          length,
+          DUDLEY_LAMBDA(Index k, Index count) { store(d + k, load(d + k, count) * gain, count); });
     }
     if (!w.g) return;
     const float *v = w.v + o * length, norm = filter_norm(v, length);

@@ -7,17 +7,34 @@
 namespace dudley::cpu {
 namespace {
 
+// A split costs as much as some tens of rows.
+Index useful_splits(const Tiling& t) {
+  return most(1, least(least(t.blocks, t.all_rows() / 384),
+                       kMaxSplits / (t.groups * ceil_div(t.inputs * t.outputs, 64 * 128))));
+}
+
 struct WeightGrad {
   const Tiling& t;
-  const Rows rows{t};
+  const Pair pairs[2];  // any second one has the later half of the batch
+  const Index splits;
+  const Rows rows{t, !pairs[1].x};
   const Panels panels{t};
-  // A split costs as much as some tens of rows.
-  Index splits = most(1, least(least(t.blocks, t.all_rows() / 384),
-                               kMaxSplits / (t.groups * ceil_div(t.inputs * t.outputs, 64 * 128))));
   const Index plane = spread(t.rows() * t.panel), deltas_size = t.points * plane;
 
+  // Calls visit(pair, its part of the block, the block's samples before that).
+  template <class Visit>
+  void each_part(const Block& b, Visit visit) const {
+    const Index batch = t.c.batch / (pairs[1].x ? 2 : 1);
+    for (Index first = b.samples.first; first < b.samples.end();) {
+      const Index pair = first / batch, end = least(b.samples.end(), (pair + 1) * batch);
+      const Block own{{first - pair * batch, end - first}, b.lines, b.columns};
+      visit(pairs[pair], own, first - b.samples.first);
+      first = end;
+    }
+  }
+
   // Whether the result stands, which a transformed one does only if it is finite.
-  bool operator()(const float* x, const float* dy, Partials out, int threads) const {
+  bool operator()(Partials out, int threads) const {
     // An item transforms its own operands, so the larger the better, while its sums stay in cache.
     const bool one_block = t.blocks == splits;
     Index wide = least(t.panels, 256 / t.panel);
@@ -54,12 +71,20 @@ struct WeightGrad {
         for (Index k = 0; k < band.count; ++k) {
           const Span filters = t.panel_of(group, band.first + k);
           if (d_bias && index == begin) clear(d_bias + filters.first, filters.count);
-          absorb(dy, b, filters, deltas + k * deltas_size, sheet, d_bias, out.sample_scale);
+          float* own = deltas + k * deltas_size;
+          // Stale values might be slow, or not finite.
+          if (round_up(filters.count, kLanes) < t.panel) clear(own, deltas_size);
+          each_part(b, [&](const Pair& pair, const Block& some, Index before) {
+            absorb(pair.dy, some, filters, own + before * b.lines.count * b.columns.count * t.panel,
+                   sheet, &pair == pairs ? d_bias : nullptr, out.sample_scale);
+          });
         }
         for (Index slice = slices.first; slice < slices.end(); ++slice) {
           const Span channels = t.slice_of(group, slice);
-          rows.fill(x, b, channels, canvas, sheet);
-          const float* a = rows.slice(x, b, channels, canvas);
+          each_part(b, [&](const Pair& pair, const Block& some, Index before) {
+            rows.fill(pair.x, some, channels, canvas + before * rows.sample, sheet);
+          });
+          const float* a = rows.slice(pairs[0].x, b, channels, canvas);
           for (Index k = 0; k < band.count; ++k) {
             ahead.clear();
             if (index + 1 == end)
@@ -67,13 +92,14 @@ struct WeightGrad {
             // The next slice's sources, or the next block's, come with the last panel.
             const bool goes_on = slice + 1 < slices.end();
             if (goes_on || index + 1 < end) {
-              const Block next = goes_on ? b : t.block(index + 1);
               const Span later = t.slice_of(group, goes_on ? slice + 1 : slices.first);
-              if (!goes_on)
-                ahead.add(dy, t.result, t.results_of(next, t.panel_of(group, band.first + k)),
-                          next.samples.count);
-              if (k + 1 == band.count)
-                ahead.add(x, t.source, t.sources_of(next, later), next.samples.count);
+              const Span filters = t.panel_of(group, band.first + k);
+              each_part(goes_on ? b : t.block(index + 1), [&](Pair pair, const Block& next, Index) {
+                const Index samples = next.samples.count;
+                if (!goes_on) ahead.add(pair.dy, t.result, t.results_of(next, filters), samples);
+                if (k + 1 == band.count)
+                  ahead.add(pair.x, t.source, t.sources_of(next, later), samples);
+              });
             }
             ahead.spread_over((t.depthwise ? 1 : ceil_div(channels.count, kTileRows)) * t.matrices *
                               ceil_div(b.rows(), kTurn));
@@ -119,12 +145,11 @@ struct WeightGrad {
   void absorb(const float* dy, const Block& b, Span filters, float* out, float* room, float* d_bias,
               const float* sample_scale) const {
     const Index width = round_up(filters.count, kLanes), line = b.columns.count * t.panel;
-    if (width < t.panel) clear(out, deltas_size);  // or stale values might be slow, or not finite
     if (!View::needs_sheet(t.result, t.outputs)) room = nullptr;
     Region region = t.results_of(b, filters);
     for (; region.sample < b.samples.end(); ++region.sample, out += b.lines.count * line) {
       const auto add_to_bias = [&](Sheet sheet, const Region& r) {
-        const float scale = sample_scale ? sample_scale[r.sample] : 1;
+        const float scale = d_bias && sample_scale ? sample_scale[r.sample] : 1;
         if (d_bias)
           add_pixels(sheet, r.lines.count, r.columns.count, filters.count, scale,
                      d_bias + filters.first);

@@ -8,7 +8,7 @@
 namespace py = pybind11;
 using namespace dudley;
 
-DUDLEY_FROM_TUPLE(Layer, Pointer, Pointer, Type, int, int, int, int, bool);
+DUDLEY_FROM_TUPLE(Layer, Pointer, Pointer, float, float, Type, int, int, int, int, bool);
 DUDLEY_FROM_TUPLE(PrepareJob, Layer, Pointer, Type, Pointer, Pointer, Pointer);
 DUDLEY_FROM_TUPLE(ProjectJob, Layer, Pointer, Type, int, Pointer, int, Pointer, Pointer, Pointer);
 

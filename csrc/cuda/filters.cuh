@@ -55,11 +55,12 @@ __global__ void __launch_bounds__(kThreads)
   const PrepareJob& job = find_job(batch, filter);
   const Layer& layer = job.layer;
   const std::int64_t start = std::int64_t{filter} * layer.length;
-  const float scale = layer.g ? load(layer.g, layer.type, filter) / filter_norm(layer, start) : 1.0f;
+  const float scale =
+      layer.g ? load(layer.g, layer.type, filter) / filter_norm(layer, start) : layer.gain;
   const std::int64_t first_row = std::int64_t{filter / layer.group_filters} * layer.length;
   const int column = filter % layer.group_filters;
   if (job.bias && threadIdx.x == 0) {
-    store(job.bias_copy, layer.type, filter, load(job.bias, layer.type, filter));
+    store(job.bias_copy, layer.type, filter, layer.bias_gain * load(job.bias, layer.type, filter));
   }
 
   with_type(layer.v, layer.type, [&](auto v) {
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(kThreads)
       sum += load(job.bias_partials, kFloat32, split * layer.filters + filter);
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) store(job.d_bias, layer.type, filter, sum);
+    if (threadIdx.x == 0) store(job.d_bias, layer.type, filter, layer.bias_gain * sum);
   }
 
   // Calls visit(offset in v, summed gradient). A filter that fits the stage is summed only once.
@@ -133,7 +134,8 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   if (!layer.g) {
-    for_each_value([&](std::int64_t at, float grad) { store(job.d_v, layer.type, at, grad); });
+    for_each_value(
+        [&](std::int64_t at, float grad) { store(job.d_v, layer.type, at, layer.gain * grad); });
     return;
   }
   const float norm = filter_norm(layer, start);

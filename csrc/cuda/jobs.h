@@ -9,9 +9,10 @@ using Address = std::uintptr_t;  // 0 stands for an absent tensor
 
 enum Type : int { kFloat32, kBFloat16, kFloat16 };
 
-// A layer's parameters. Without `g`, `v` is the weight itself.
+// A layer's parameters. Without `g`, the weight is `gain` times `v`.
 struct Layer {
   Address v, g;
+  float gain, bias_gain;
   Type type;
   int filters;
   int group_filters;

@@ -14,7 +14,9 @@ from torch.autograd import Function
 from .. import _torch
 from ..binding import Saved
 from ..layout import as_images
+from ..specs import Pair
 from .engine import Grads, spread, will_use, without_autocast
+from .handover import Handover
 from .passes import Passes, Tensors
 from .recorded import differentiate_input_gradient
 from .saved import bound_backward, keep, recalled_with_extras
@@ -24,7 +26,7 @@ def input_gradient(
     passes: Passes,
     unit_dtype: torch.dtype | None,
     dys: Tensors,
-    norms: Any,
+    sources: Any,
     prepared: Any,
     plain_weights: Any,
     masks: Tensors,
@@ -41,27 +43,34 @@ def tangent(
     passes: Passes,
     returned: Sequence[tuple[int, torch.Size]],
     wanted: Sequence[int],
+    hands_over: bool,
     grads: Tensors,
-    norms: Sequence[Tensor],
+    sources: Sequence[Tensor],
     prepared: Any,
     plain_weights: Sequence[Tensor],
     masks: Tensors,
     deltas: Sequence[Tensor],
 ) -> tuple[Any, list[Any]]:
-    """`returned` are the steps whose gradients, of these shapes, want gradients in their turn."""
+    """`returned` are the steps whose gradients, of these shapes, want gradients in their turn.
+
+    One that `hands_over` saves each weight gradient's pair, and computes none.
+    """
     u, c = grads[0], grads[1].contiguous() if grads[1:] and grads[1] is not None else None
     assert u is not None
-    steps = [k for k, _ in returned]
-    tangents, partials = passes.tangent(prepared, masks, deltas, as_images(u), c, wanted, steps)
-    d_parameters = passes.parameter_grads(wanted, partials, norms, plain_weights)
-    # A mask depends on the biases below it with zero derivative. Eager gives those zeros rather
-    # than None in a penalty-only step, and optimisers and DDP tell the two apart.
-    top_mask = max((k for k in range(len(deltas)) if masks[k] is not None), default=-1)
-    for k in partials if c is None else ():
-        if passes.plan.steps[k].biased and k <= top_mask:
-            shape, dtype, _ = passes.marks[place := passes.plan.places[k].stop - 1]
-            d_parameters[place] = u.new_zeros(shape, dtype=dtype)
-    return ([tangents[k].reshape(shape).detach() for k, shape in returned], d_parameters), []
+    shapes, reached = dict(returned), [k for k in wanted if k < len(deltas)]
+    highest = max([0, *reached, *(k + 1 for k in shapes)])
+    tangents, partials, pairs = [], {}, list[Pair | None]([None] * len(deltas))
+    for k, entering in passes.tangents(prepared, masks, as_images(u), c, highest):
+        if k - 1 in shapes:
+            tangents.append(entering.reshape(shapes[k - 1]).detach())
+        if k in reached and hands_over:
+            pairs[k] = entering, deltas[k]
+        elif k in reached:
+            partials[k] = passes.weight_grad(k, (entering, deltas[k]), c is not None, c)
+    d_parameters = passes.parameter_grads(wanted, partials, sources, plain_weights)
+    if c is None:
+        passes.zero_the_biases(d_parameters, partials, masks[: len(deltas)], u)
+    return (tangents, d_parameters), [pairs] if hands_over else []
 
 
 def recorded_input_gradient(
@@ -83,7 +92,10 @@ def recorded_input_gradient(
         o.step for o, dy in zip(source.passes.plan.outputs, dys, strict=True) if dy is not None
     ]
     apply = apply_general if unit_dtype is None else apply_linearised
-    results = apply((source, saved, outcome, steps), *given, *parameters)
+    handover = None
+    if unit_dtype is None:
+        handover = source.handover = source.handover or Handover(source)
+    results = apply((source, saved, outcome, steps, handover), *given, *parameters)
     return results[0] if unit_dtype is None else results
 
 
@@ -91,7 +103,7 @@ class InputGradient(Function):
     @staticmethod
     def forward(ctx: Any, computed: Any, *operands: Tensor) -> tuple[Tensor, ...]:
         """`operands` are the gradients that were given, and the parameters."""
-        source, saved, (results, deltas), ctx.steps = computed
+        source, saved, (results, deltas), ctx.steps, ctx.handover = computed
         ctx.passes, ctx.parameters = source.passes, source.parameters
         saved, dys = saved.joined(deltas), operands[: len(ctx.steps)]
         # The gradients themselves are needed only for their history, at orders past the second.
@@ -112,9 +124,15 @@ class InputGradient(Function):
             triples = zip(ctx.steps, dys, uses, strict=True)
             returned = tuple([(k, dy.shape) for k, dy, is_used in triples if is_used])
             wanted = passes.wanted_steps(edges[count:])
-            options, norms = (passes, returned, wanted), ctx.parameters.norms(wanted)
-            if outcome := bound_backward(ctx, tangent, options, grads, saved, norms):
-                tangents, d_parameters = outcome[0]
+            hands_over = bool(wanted and ctx.handover and ctx.handover.is_open())
+            options, sources = (
+                (passes, returned, wanted, hands_over),
+                ctx.parameters.sources(wanted),
+            )
+            if outcome := bound_backward(ctx, tangent, options, grads, saved, sources):
+                (tangents, d_parameters), pairs = outcome
+                if hands_over:
+                    ctx.handover.leave(pairs)
                 return None, *spread(tangents, uses), *d_parameters
         return None, *differentiate_input_gradient(ctx, saved, dys, grads)
 

@@ -176,6 +176,6 @@ def layer_in_parts(
 
 
 def stack_of_ops(x: Tensor, layers: Sequence[Layer], planar_output: bool) -> Tensor:
-    for geometry, slope, v, g, bias in layers:
+    for geometry, slope, v, g, bias, _ in map(reference.with_gains_applied, layers):
         x = LAYER(x, v, g, bias, [int(number) for number in geometry], slope, planar_output)
     return x

@@ -89,7 +89,7 @@ def stock_open_results(
     plan: Plan, images: Tensor, parameters: Sequence[Tensor], unit: Tensor
 ) -> list[Tensor]:
     """Those of an `OpenStack`'s steps, for tensors that no kernel can read."""
-    layers = layers_of(plan, parameters)
+    layers = list(map(reference.with_gains_applied, layers_of(plan, parameters)))
 
     def affine(k: int, x: Tensor) -> Tensor:
         linear, bias = layers[k]._replace(slope=None, bias=None), layers[k].bias

@@ -31,7 +31,10 @@ from .saved import bound_backward, changed_parameter, keep, opened, recalled_wit
 
 
 class NormPasses:
-    """Called, it is the forward pass: on x, and those of a `Normalisation`'s tensors that exist."""
+    """Called, it is the forward pass: on x, and those of a `Normalisation`'s tensors that exist.
+
+    A conv's sums of x may follow them.
+    """
 
     def __init__(
         self, backend: Backend, x: Tensor, norm: Normalisation, ending: Epilogue, records: bool
@@ -55,7 +58,8 @@ class NormPasses:
         return self.returned(laid_out(images, self.planar_input))
 
     def __call__(self, x: Tensor, *tensors: Tensor) -> tuple[Any, list[Any]]:
-        source, norm = Result(as_images(x)), self.norm(*tensors)
+        sums = tensors[-1] if len(tensors) > sum(self.present) else None
+        source, norm = Result(as_images(x), moments=sums), self.norm(*tensors)
         y, (_, mask, statistics) = self.backend.normalise(source, norm, self.ending)
         return self.returned(y), [(x, mask, statistics)] if self.records else []
 

@@ -9,19 +9,19 @@
 Every Function is made of these, and so is every way to take R1.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .. import checks
+from .. import checks, reference
 from ..backends import Backend
 from ..backends.interface import Filters
 from ..layout import as_images, from_images, looks_planar
 from ..plan.geometry import Size
 from ..plan.plans import Output, Plan, Sizes
 from ..plan.steps import SOURCE
-from ..specs import Epilogue, Layer, PartialGrads, Result
+from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
 from .engine import will_use
 from .saved import changed_parameter
 
@@ -34,7 +34,7 @@ def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
     for step, place in zip(plan.steps, plan.places, strict=True):
         v, *others = parameters[place]
         g, bias = others[0] if step.normed else None, others[-1] if step.biased else None
-        layers.append(Layer(step.geometry, step.slope, v, g, bias))
+        layers.append(Layer(step.geometry, step.slope, v, g, bias, step.gains))
     return layers
 
 
@@ -69,6 +69,7 @@ class Passes:
             self.planar_input,
         )
         self.backend = backend.for_plan(sizes)
+        self.gives_sums = plan.outputs[-1].summed and self.backend.waits_on_launches
 
     def wanted_steps(self, edges: Sequence[Any]) -> tuple[int, ...]:
         """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
@@ -96,10 +97,9 @@ class Passes:
         layers = [layer._replace(bias=None) if step.transposed else layer for step, layer in pairs]
         filters = self.backend.prepare(layers, self.dtype)
         for k, layer in enumerate(layers if source_learns is not None else ()):
-            # Eager keeps the weight that it computed, whatever becomes of `v`. Only an input's
-            # gradient can use that: the parameters' own need `v` as it was.
+            # After a change to a normalised `v`, only an input's gradient is still possible.
             outlives_v = (source_learns and self.plan.from_outside) or self.is_frozen[k]
-            if outlives_v and layer.g is not None:
+            if layer.gains.weight != 1 or (outlives_v and layer.g is not None):
                 filters[k] = self.backend.lasting_filters(filters[k], layer)
         return filters
 
@@ -107,14 +107,19 @@ class Passes:
         self, layers: Sequence[Layer], filters: Sequence[Filters]
     ) -> tuple[list[Filters], Tensors]:
         """Filters for two forward passes, and the biases, which eager's backward never reads."""
-        shared, biases = list(filters), []
-        for k, (geometry, _, _, _, bias) in enumerate(layers):
-            if self.plan.steps[k].transposed:
-                biases.append(None if bias is None else bias.clone())
-            else:
-                shared[k] = self.backend.shared_filters(filters[k], geometry, self.shapes[k])
-                biases.append(None if bias is None else self.backend.lasting_bias(shared[k], bias))
-        return shared, biases
+        shared = list(filters)
+        for k, step in enumerate(self.plan.steps):
+            if not step.transposed:
+                shared[k] = self.backend.shared_filters(filters[k], step.geometry, self.shapes[k])
+        return shared, [self.computed_bias(k, layer, shared) for k, layer in enumerate(layers)]
+
+    def computed_bias(self, k: int, layer: Layer, filters: Sequence[Filters]) -> Tensor | None:
+        """A copy, with its gain."""
+        if layer.bias is None:
+            return None
+        if self.plan.steps[k].transposed:
+            return layer.bias * layer.gains.bias
+        return self.backend.computed_bias(filters[k], layer.bias, layer.gains.bias)
 
     def applied(
         self,
@@ -152,7 +157,10 @@ class Passes:
         keeps_masks: bool,
         keeps_inputs: bool,
     ) -> tuple[tuple[Tensor, ...], Tensors, Tensors]:
-        """The outputs, the masks with the input's last, and the inputs of the steps that learn."""
+        """The outputs, the masks with the input's last, and the inputs of the steps that learn.
+
+        If it `gives_sums`, they follow the outputs.
+        """
         returned = {output.step: output for output in self.plan.outputs}
         outputs, masks, inputs, source_mask = [], [], [], None
         x, sums = self.entered(x)
@@ -163,18 +171,20 @@ class Passes:
             output, is_last = returned.get(k), k == len(layers) - 1
             planar = output is not None and self.is_planar(output)
             epilogue = Epilogue(
-                bias=layer.bias,
+                bias=layer.bias if layer.gains.bias == 1 else self.computed_bias(k, layer, filters),
                 slope=layer.slope,
                 keep_mask=keeps_masks,
                 written=is_last and output is not None and output.written,
+                moments=is_last and self.gives_sums,
                 planar=planar and is_last,
                 planar_copy=planar and not is_last,
             )
-            x, mask, _, copy, _ = self.applied(k, filters, x, epilogue, sums)
+            x, mask, moments, copy, _ = self.applied(k, filters, x, epilogue, sums)
             if output is not None:
                 y = x if copy is None else copy
                 # Detached, because autograd forbids writing to a view that a Function made.
                 outputs.append(y if output.ndim == 4 else from_images(y, output.ndim).detach())
+            outputs += [] if moments is None else [moments]
             masks.append(mask)
         return tuple(outputs), [*masks, source_mask], inputs
 
@@ -240,62 +250,76 @@ class Passes:
         return dx if len(self.source_shape) == 4 else dx.view(self.source_shape).detach()
 
     def weight_grad(
-        self, k: int, x: Tensor, delta: Tensor, with_bias: bool, c: Tensor | None = None
+        self,
+        k: int,
+        pair: Pair,
+        with_bias: bool,
+        c: Tensor | None = None,
+        also: Pair | None = None,
     ) -> Partials:
-        step = self.plan.steps[k]
+        """Each pair is the step's input and its delta. `also` adds nothing for the bias."""
+        step, (x, delta) = self.plan.steps[k], pair
         with_bias &= step.biased
         if not step.transposed:
-            return self.backend.weight_grad(x, delta, step.geometry, with_bias, c), None
+            return self.backend.weight_grad(x, delta, step.geometry, with_bias, c, also), None
         d_bias = self.backend.bias_grad(delta, c) if with_bias else None
-        return self.backend.weight_grad(delta, x, step.geometry, False), d_bias
+        also = also and (also[1], also[0])
+        return self.backend.weight_grad(delta, x, step.geometry, False, None, also), d_bias
 
-    def tangent(
+    def tangents(
         self,
         prepared: tuple[Sequence[Filters], Tensors],
         masks: Tensors,
-        deltas: Sequence[Tensor],
         u: Tensor,
         c: Tensor | None,
-        wanted: Sequence[int],
-        returned: Sequence[int] = (),
-    ) -> tuple[dict[int, Tensor], dict[int, Partials]]:
-        """The `returned` steps' tangents, and the `wanted` ones' partials. Biases need `c`."""
-        (filters, biases), tangents, partials = prepared, {}, {}
+        highest: int,
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Those of the steps' inputs, up to the `highest`. Biases need `c`."""
+        filters, biases = prepared
         u, sums = self.entered(self.backend.arrange(u))
         if (mask := masks[SOURCE]) is not None:
             u = self.backend.gate(u, mask, self.plan.slopes[SOURCE] or 0.0)
-        end = max([0, *(k for k in wanted if k < len(deltas)), *(k + 1 for k in returned)])
-        for k, (step, delta) in enumerate(zip(self.plan.steps, deltas, strict=False)):
-            if k in wanted:
-                partials[k] = self.weight_grad(k, u, delta, c is not None, c)
-            if k < end:
-                bias = None if c is None else biases[k]
-                epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
-                u = self.applied(k, filters, u, epilogue, sums).values
-            if k in returned:
-                tangents[k] = u
-        return tangents, partials
+        yield 0, u
+        for k, step in enumerate(self.plan.steps[:highest]):
+            bias = None if c is None else biases[k]
+            epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
+            u = self.applied(k, filters, u, epilogue, sums).values
+            yield k + 1, u
+
+    def zero_the_biases(
+        self, grads: list[Tensor | None], steps: Iterable[int], masks: Tensors, like: Tensor
+    ) -> None:
+        """For `steps` that only a penalty reaches, through these `masks`.
+
+        A mask depends on the biases below it with zero derivative. Eager gives those zeros rather
+        than None, and optimisers and DDP tell the two apart.
+        """
+        top_mask = max((k for k, mask in enumerate(masks) if mask is not None), default=-1)
+        for k in steps:
+            if self.plan.steps[k].biased and k <= top_mask:
+                shape, dtype, _ = self.marks[place := self.plan.places[k].stop - 1]
+                grads[place] = like.new_zeros(shape, dtype=dtype)
 
     def parameter_grads(
         self,
         wanted: Sequence[int],
         partials: dict[int, Partials],
-        norms: Sequence[Tensor],
+        sources: Sequence[Tensor],
         plain_weights: Sequence[Tensor],
     ) -> list[Tensor | None]:
-        """In the order of the flat parameters. `norms` are the `wanted` steps' v and g."""
+        """In the order of the flat parameters. `sources` are as `Parameters` gives them."""
         plan = self.plan
-        places = [place for k in wanted for place in plan.norm_places[k]]
-        if not self.have_their_forms(places, norms):
+        places = [place for k in wanted for place in plan.source_places[k]]
+        if not self.have_their_forms(places, sources):
             raise changed_parameter()
         known = dict(
-            zip((*places, *plan.plain_weight_places), (*norms, *plain_weights), strict=True)
+            zip((*places, *plan.plain_weight_places), (*sources, *plain_weights), strict=True)
         )
         layers = []
         for k in partials:
             step, start = plan.steps[k], plan.places[k].start
             g = known[start + 1] if step.normed else None
-            layers.append(Layer(step.geometry, None, known[start], g))
+            layers.append(Layer(step.geometry, None, known[start], g, gains=step.gains))
         grads: list[Tensor | None] = [None] * plan.operand_count
         projected = (
             self.backend.project(layers, [each for each, _ in partials.values()]) if layers else []
@@ -303,6 +327,7 @@ class Passes:
         for k, (d_v, d_g, d_bias) in zip(partials, projected, strict=True):
             step, (_, apart) = plan.steps[k], partials[k]
             if apart is not None:
-                d_bias = apart.to(self.marks[plan.places[k].start][1]).detach()
+                dtype = self.marks[plan.places[k].start][1]
+                d_bias = reference.scaled(apart, step.gains.bias).to(dtype).detach()
             grads[plan.places[k]] = [d_v, *[d_g] * step.normed, *[d_bias] * step.biased]
         return grads

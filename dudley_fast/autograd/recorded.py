@@ -63,8 +63,9 @@ class Primitives:
 
     def __init__(self, ctx: Any, layers: Sequence[Layer], filters: Any, masks: Tensors) -> None:
         passes = self.passes = ctx.passes
-        self.layers, self.masks, self.sites, self.weights = layers, masks, [], []
-        for k, (geometry, _, v, g, _) in enumerate(layers):
+        self.layers = list(map(reference.with_gains_applied, layers))
+        self.masks, self.sites, self.weights = masks, [], []
+        for k, (geometry, _, v, g, *_) in enumerate(self.layers):
             transposed = passes.plan.steps[k].transposed
             size, planar = passes.input_size(k + transposed), passes.planar_input and k == 0
             self.sites.append(Site(passes.backend, geometry, size, planar and not transposed))
@@ -146,10 +147,11 @@ def recorded_backward(
     lowest = 0 if want_x else min([*wanted, *(ctx.features.watched() if ctx.features else ())])
     deltas = steps.deltas(passes.entering(dys), lowest, ctx.features)
     for k in set(wanted) & set(deltas):
-        (_, _, v, g, bias), delta = layers[k], deltas[k]
-        d_weight = steps.weight_grad(k, inputs[k], delta)
-        d_bias = None if bias is None else delta.sum((0, 2, 3), dtype=bias.dtype)
-        found = *primitives.parameter_grads(d_weight, v, g), d_bias
+        (_, _, v, g, bias, gains), delta = layers[k], deltas[k]
+        d_v, d_g = primitives.parameter_grads(steps.weight_grad(k, inputs[k], delta), v, g)
+        found = [reference.scaled(d_v, gains.weight), d_g]
+        if bias is not None:
+            found.append(reference.scaled(delta.sum((0, 2, 3), dtype=bias.dtype), gains.bias))
         grads[plan.places[k]] = [grad for grad in found if grad is not None]
     return steps.source_grad(deltas) if want_x else None, *grads
 
@@ -168,7 +170,7 @@ def differentiate_input_gradient(
         dx = steps.source_grad(deltas)
         s = reference.widened(dx.new_zeros(len(dx)))
         for k, delta in deltas.items() if grads[1:] else ():
-            if (bias := layers[k].bias) is not None:
+            if (bias := steps.layers[k].bias) is not None:
                 s = s + (reference.widened(delta).sum((2, 3)) * bias).sum(1)
         return (dx, s)[: len(grads)]
 

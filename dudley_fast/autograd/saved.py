@@ -100,7 +100,7 @@ def changed_parameter() -> RuntimeError:
 
 
 class Parameters:
-    """Biases and weight norms' v and g. As in eager, they may change unless they are read again.
+    """Biases, and what weights are computed from. As in eager, they may change unless read again.
 
     Plain weights are left to autograd, which checks them, and frees those that were computed.
     """
@@ -117,9 +117,13 @@ class Parameters:
             raise changed_parameter()
         return tensors
 
-    def norms(self, steps: Sequence[int]) -> list[Tensor]:
-        """The v and g of those of `steps` that have them."""
-        return self.unchanged(sum(map(self.plan.norm_places.__getitem__, steps), ()))
+    def sources(self, steps: Sequence[int]) -> list[Tensor]:
+        """The v and any g of those `steps` that compute their weight. Only a norm reads them."""
+        plan = self.plan
+        norms = self.unchanged(sum(map(plan.norm_places.__getitem__, steps), ()))
+        if plan.source_places == plan.norm_places:
+            return norms
+        return [self.tensors[place] for k in steps for place in plan.source_places[k]]
 
     def with_plain(self, weights: Sequence[Tensor]) -> list[Tensor]:
         plain = iter(weights)

@@ -12,9 +12,13 @@ from torch import Tensor
 from ..binding import Saved
 
 
+def may_be_sharded() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def lasting(ctx: Any, saved: Saved) -> Saved:
     """What `Stack` saved, for a pass under `create_graph`. Its parameters become copies too."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not may_be_sharded():
         return saved
     start, end = (len(saved.first(count).tensors) for count in (1, 2))
     parameters = ctx.parameters.with_plain(saved.tensors[start:end])

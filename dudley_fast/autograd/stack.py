@@ -11,6 +11,7 @@ from .. import _torch
 from ..binding import Binding, Saved
 from ..layout import as_images
 from ..plan.steps import SOURCE
+from ..specs import Pair
 from .engine import Grads, will_use, without_autocast
 from .features import Features
 from .input_gradient import recorded_input_gradient
@@ -65,33 +66,60 @@ def backward(
     want_x: bool,
     wanted: Sequence[int],
     dys: Tensors,
-    norms: Sequence[Tensor],
+    sources: Sequence[Tensor],
     prepared: Any,
     plain_weights: Sequence[Tensor],
     masks: Tensors,
     operands: Any,
+    handed_over: Sequence[Pair | None] = (),
 ) -> tuple[Any, list[Any]]:
     (filters, _), (x, inputs) = prepared, operands
     partials, for_source = {}, {}
-    for k, delta in passes.deltas(filters, masks, dys, 0 if want_x else min(wanted)):
+    pairs = {k: pair for k, pair in enumerate(handed_over) if pair is not None}
+    has_gradients, lowest = any(dy is not None for dy in dys), 0 if want_x else min(wanted)
+    for k, delta in passes.deltas(filters, masks, dys, lowest) if has_gradients else ():
         if k in wanted:
-            partials[k] = passes.weight_grad(
-                k, as_images(x) if inputs[k] is None else inputs[k], delta, with_bias=True
-            )
+            own = as_images(x) if inputs[k] is None else inputs[k], delta
+            partials[k] = passes.weight_grad(k, own, True, also=pairs.pop(k, None))
         if k == 0 or passes.plan.steps[k].residual == SOURCE:
             for_source[k] = delta
     dx = passes.source_grad(filters, masks, for_source) if want_x else None
-    return (dx, *passes.parameter_grads(wanted, partials, norms, plain_weights)), []
+    partials |= {k: passes.weight_grad(k, pair, False) for k, pair in pairs.items()}
+    grads = passes.parameter_grads(wanted, partials, sources, plain_weights)
+    passes.zero_the_biases(grads, pairs, masks[: len(handed_over)], x)
+    return (dx, *grads), []
+
+
+def fused_backward(
+    ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, saved: Saved
+) -> Grads | None:
+    options, sources = (ctx.passes, want_x, wanted), ctx.parameters.sources(wanted)
+    outcome = bound_backward(ctx, backward, options, dys, saved, sources)
+    return outcome and outcome[0]
+
+
+def other_backward(
+    ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, saved: Saved, watched: bool
+) -> Grads:
+    """Under `create_graph`, with a watched feature, or for gradients that no kernel can read."""
+    if not (torch.is_grad_enabled() or watched):
+        return stock_backward(ctx, saved, dys)
+    saved = lasting(ctx, saved) if torch.is_grad_enabled() else saved
+    if wanted or watched:
+        return recorded_backward(ctx, saved, dys, want_x, wanted)
+    if (dx := recorded_input_gradient(ctx, saved.first(3), dys)) is None:
+        return stock_backward(ctx, saved, dys)
+    return dx, *[None] * ctx.passes.plan.operand_count
 
 
 class Stack(Function):
     @staticmethod
     @without_autocast
     def forward(
-        ctx: Any, call: tuple[Binding, SharedWeights | None, Any], *operands: Tensor
+        ctx: Any, call: tuple[Binding, SharedWeights | None, Any, Any], *operands: Tensor
     ) -> Any:
-        """`call` is a `Forward`'s binding, and any shared filters with their key."""
-        binding, weights, key = call
+        """`call`: a `Forward`'s binding, any shared filters and their key, a list for sums."""
+        binding, weights, key, sums = call
         if weights is not None and (given := weights.prepared.get(key)):
             outputs, saved = binding.run(*operands, *given.tensors)
             saved = given.joined(saved)
@@ -99,8 +127,10 @@ class Stack(Function):
             outputs, saved = binding.run(*operands)
             if weights is not None:
                 weights.prepared[key] = saved.first(1)
+        if binding.work.passes.gives_sums:
+            outputs, sums[:] = outputs[:-1], outputs[-1:]
         if binding.work.source_learns is not None:
-            ctx.passes = binding.work.passes
+            ctx.passes, ctx.handover = binding.work.passes, None
             ctx.parameters = Parameters(ctx.passes.plan, operands[1:])
             ctx.features = Features(ctx.passes.plan, outputs) if len(outputs) > 1 else None
             keep(ctx, saved)
@@ -111,21 +141,23 @@ class Stack(Function):
     def backward(ctx: Any, *dys: Tensor | None) -> Grads:
         passes, edges = ctx.passes, ctx.next_functions
         want_x, wanted = will_use(edges[0]), passes.wanted_steps(edges[1:])
-        watched = ctx.features and ctx.features.watched()
-        if not (want_x or wanted or watched) or not [dy for dy in dys if dy is not None]:
-            return (None,) * (1 + len(edges))
+        watched = bool(ctx.features and ctx.features.watched())
+        pairs = ctx.handover and ctx.handover.take()
+        has_work = (want_x or wanted or watched) and [dy for dy in dys if dy is not None]
+        grads: Grads = (None,) * len(edges)
+        if not (has_work or pairs):
+            return None, *grads
         saved = recalled(ctx)
-        if not (torch.is_grad_enabled() or watched):
-            options, norms = (passes, want_x, wanted), ctx.parameters.norms(wanted)
-            if outcome := bound_backward(ctx, backward, options, dys, saved, norms):
-                return None, *outcome[0]
-            return None, *stock_backward(ctx, saved, dys)
-        saved = lasting(ctx, saved) if torch.is_grad_enabled() else saved
-        if wanted or watched:
-            return None, *recorded_backward(ctx, saved, dys, want_x, wanted)
-        if (dx := recorded_input_gradient(ctx, saved.first(3), dys)) is None:
-            return None, *stock_backward(ctx, saved, dys)
-        return None, dx, *[None] * (len(edges) - 1)
+        both = saved.joined(pairs) if pairs else saved
+        is_fused = has_work and not (torch.is_grad_enabled() or watched)
+        if is_fused and (fused := fused_backward(ctx, want_x, wanted, dys, both)):
+            return None, *fused
+        if has_work:
+            grads = other_backward(ctx, want_x, wanted, dys, saved, watched)
+        if pairs and (owed := fused_backward(ctx, False, wanted, [None] * len(dys), both)):
+            terms = zip(grads, owed, strict=True)
+            grads = tuple(b if a is None else a if b is None else a + b for a, b in terms)
+        return None, *grads
 
 
 apply_stack = _torch.direct_apply(Stack)

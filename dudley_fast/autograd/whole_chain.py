@@ -50,7 +50,7 @@ class ScoresWithR1:
 
 
 def backward(
-    passes: Passes, want_x: bool, wanted: Sequence[int], grads: Tensors, norms: Any, saved: Any
+    passes: Passes, want_x: bool, wanted: Sequence[int], grads: Tensors, sources: Any, saved: Any
 ) -> tuple[Any, list[Any]]:
     """Passes 3 and 4."""
     (d_scores, d_r1), (prepared, plain_weights, masks, deltas, source, g) = grads, saved
@@ -66,8 +66,10 @@ def backward(
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         like_g = x.contiguous(memory_format=memory_format(not is_channels_last(g)))
         seed = passes.backend.tangent_seed(like_g, g, c, e)
-        _, partials = passes.tangent(prepared, masks, deltas, seed, c, wanted)
-    return (dx, *passes.parameter_grads(wanted, partials, norms, plain_weights)), []
+        for k, u in passes.tangents(prepared, masks, seed, c, max(wanted)):
+            if k in wanted:
+                partials[k] = passes.weight_grad(k, (u, deltas[k]), True, c)
+    return (dx, *passes.parameter_grads(wanted, partials, sources, plain_weights)), []
 
 
 class ScoresAndR1(Function):
@@ -87,13 +89,13 @@ class ScoresAndR1(Function):
         passes, edges, saved = ctx.passes, ctx.next_functions, recalled(ctx)
         if not torch.is_grad_enabled():
             wanted = passes.wanted_steps(edges[1:])
-            options, norms = (passes, will_use(edges[0]), wanted), ctx.parameters.norms(wanted)
-            if outcome := bound_backward(ctx, backward, options, grads, saved, norms):
+            options, sources = (passes, will_use(edges[0]), wanted), ctx.parameters.sources(wanted)
+            if outcome := bound_backward(ctx, backward, options, grads, saved, sources):
                 return None, *outcome[0]
         ((_, plain_weights, _, _, x, g),) = opened(saved)
 
         def general(x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
-            call = Binding(Forward(passes, source_learns=True)), None, None
+            call = Binding(Forward(passes, source_learns=True)), None, None, None
             scores, r1 = reference.scores_and_r1(lambda x: apply_stack(call, x, *parameters)[0], x)
             return scores, r1[: len(g)]
 

@@ -14,7 +14,16 @@ from ..plan.geometry import Geometry, Size
 from ..plan.normalisation import NormStep
 from ..plan.plans import Sizes
 from ..plan.resampling import Resampling
-from ..specs import Epilogue, Layer, LayerGrads, Normalisation, Normalised, PartialGrads, Result
+from ..specs import (
+    Epilogue,
+    Layer,
+    LayerGrads,
+    Normalisation,
+    Normalised,
+    Pair,
+    PartialGrads,
+    Result,
+)
 
 Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that only its maker reads
 
@@ -33,16 +42,16 @@ class Backend(Protocol):
         """Whether it has a `generator_head` and a `generator_head_backward` for these."""
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
-        """Normalise, cast and repack the layers' weights."""
+        """Normalise or scale, cast and repack the layers' weights."""
 
     def lasting_filters(self, filters: Filters, layer: Layer) -> Filters:
-        """`filters` of a normalised `layer`, in a form that no change to its `v` reaches."""
+        """`filters` of a computed weight, in a form that no change to the `layer` reaches."""
 
     def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
         """`filters`, with whatever several forward convs on inputs of `shape` can share."""
 
-    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
-        """A copy of the bias that came with `filters`."""
+    def computed_bias(self, filters: Filters, bias: Tensor, gain: float) -> Tensor:
+        """A copy of the bias that came with `filters`, times its gain."""
 
     def weight_of(self, filters: Filters) -> Tensor:
         """The weight's values, for PyTorch's own ops."""
@@ -70,8 +79,12 @@ class Backend(Protocol):
         geometry: Geometry,
         with_bias: bool,
         sample_scale: Tensor | None = None,
+        also: Pair | None = None,
     ) -> PartialGrads:
-        """`sample_scale` weighs each sample's share of the bias gradient."""
+        """`sample_scale` weighs each sample's share of the bias gradient.
+
+        `also` has the same shapes, and adds to the weight's gradient alone.
+        """
 
     def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
         """By itself and summed, for a transposed conv, whose `weight_grad` has `dy` as its x."""

@@ -15,6 +15,7 @@ class Output(NamedTuple):
     planar: bool | None = None  # None: as the input is
     written: bool = True  # the caller may write to it
     any_format: bool = False  # nothing can tell, so `planar` is only a preference
+    summed: bool = False  # a BatchNorm follows the last step, and can use its sums by channel
 
 
 class Sizes(NamedTuple):
@@ -56,7 +57,11 @@ class Plan:
         self.places = tuple(itertools.starmap(slice, itertools.pairwise(ends)))
         starts = list(zip(steps, ends, strict=False))
         self.norm_places = tuple((at, at + 1) if step.normed else () for step, at in starts)
-        self.plain_weight_places = tuple(at for step, at in starts if not step.normed)
+        self.plain_weight_places = tuple(at for step, at in starts if not step.computes_its_weight)
+        self.source_places = tuple(  # those of what a step computes its weight from
+            norms or (at,) * step.computes_its_weight
+            for (step, at), norms in zip(starts, self.norm_places, strict=True)
+        )
 
 
 @lru_cache(4096)

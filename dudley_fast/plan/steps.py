@@ -7,6 +7,16 @@ from .geometry import Geometry, Size
 SOURCE = -1  # the plan's input, in the place of a step's number
 
 
+class Gains(NamedTuple):
+    """Constant factors, as of an equalised learning rate. A normalised weight's is 1."""
+
+    weight: float = 1.0
+    bias: float = 1.0
+
+
+NO_GAINS = Gains()
+
+
 class ConvStep(NamedTuple):
     """leaky_relu(conv(x, g * v / |v|) + bias). Its operands: v, then any g and bias."""
 
@@ -17,10 +27,16 @@ class ConvStep(NamedTuple):
     output_padding: Size | None = None  # makes it the transposed conv: that one's input gradient
     # Added before the activation: an earlier step's sum, from before its own, or the plan's input.
     residual: int | None = None
+    gains: Gains = NO_GAINS
 
     @property
     def transposed(self) -> bool:
         return self.output_padding is not None
+
+    @property
+    def computes_its_weight(self) -> bool:
+        """Eager then keeps what it computed, whatever becomes of `v`."""
+        return self.normed or self.gains.weight != 1
 
     @property
     def in_channels(self) -> int:

@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dudley_fast as df
 from dudley_fast.autograd.modulation import modulate
@@ -29,36 +28,22 @@ from dudley_fast.specs import Epilogue, Layer, Normalisation
 from dudley_fast.train import Recipe, Trainer
 
 from . import cases, compiler, extension, plain
-
-# Ops that launch nothing, beside views.
-FREE_OPS = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "promote_types"}
+from .launches import Launches
 
 
-class Launches(TorchDispatchMode):
-    """Every launch in order: Triton's, the extension's, and PyTorch's own ops."""
-
+class CompiledLaunches(Launches):
     def __init__(self, gpu):
         super().__init__()
-        self.names, self.convs = [], []
-        gpu.on_launch = self.note
+        self.convs, gpu.on_launch = [], self.note
 
     def note(self, kernel, blocks, steps):
         self.names.append(kernel["name"])
         if steps is not None:
             self.convs.append({**kernel, "blocks": blocks, "steps": steps})
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        if func.namespace == "aten" and not func.is_view and name not in FREE_OPS:
-            self.names.append(f"aten.{name}")
-        return func(*args, **(kwargs or {}))
-
     def of(self, work):
-        self.names.clear()
         self.convs.clear()
-        with self:
-            work()
-        return list(self.names)
+        return super().of(work)
 
 
 def images(*shape, dtype):
@@ -67,7 +52,7 @@ def images(*shape, dtype):
 
 def step(gpu, dtype, whole=False):
     """The paper's networks at 64 x 64 and batch 64."""
-    launches = Launches(gpu)
+    launches = CompiledLaunches(gpu)
     networks = df.models.dudley_generator(), df.models.dudley_critic()
     generator, critic = (network.to("meta", dtype) for network in networks)
     objective, real = (
@@ -118,7 +103,7 @@ def tiles(gpu, dtype):
             backend.conv(x, filters, geometry, activation, tile)
             backend.input_grad(dy, filters, geometry, (8, 8), gating, tile)
         if tile.slices == 1:
-            partials = backend.weight_grad(x, dy, geometry, True, g, tile)
+            partials = backend.weight_grad(x, dy, geometry, True, g, tile=tile)
     backend.project([layer], [partials])
     return {}
 

@@ -92,7 +92,7 @@ def operands(geometry, shape):
 
 def exact_passes(layer, x, dy):
     shape = layer.geometry
-    x, v, g, bias = (t if t is None else t.double().requires_grad_() for t in (x, *layer[2:]))
+    x, v, g, bias = (t if t is None else t.double().requires_grad_() for t in (x, *layer[2:5]))
     options = shape.stride, shape.padding, shape.dilation, shape.groups
     y = F.conv2d(x, v if g is None else plain.normalised(v, g), bias, *options)
     return [y, *plain.grads(y, [t for t in (x, v, g, bias) if t is not None], dy.double())]

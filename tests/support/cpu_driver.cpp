@@ -179,9 +179,9 @@ bool check(const Kernels& kernels, Conv c) {
   kernels.forward(c, x.data(), w, {bias.data(), nullptr, true, 0.5f, nullptr, nullptr, kept.data()},
                   y.data(), 2);
   kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
-  kernels.weight_grad(c, x.data(), dy.data(), {dw.data(), db.data(), of_samples.data()}, 2);
-  kernels.project({nullptr, nullptr, filters, length}, dw.data(), splits, d_v.data(), nullptr, 2);
-  kernels.project({nullptr, nullptr, filters, 1}, db.data(), splits, d_bias.data(), nullptr, 2);
+  kernels.weight_grad(c, {x.data(), dy.data()}, {}, {dw.data(), db.data(), of_samples.data()}, 2);
+  kernels.project({nullptr, nullptr, 1, filters, length}, dw.data(), splits, d_v.data(), nullptr, 2);
+  kernels.project({nullptr, nullptr, 1, filters, 1}, db.data(), splits, d_bias.data(), nullptr, 2);
   bool right = agrees(y, true_y) && agrees(dx, true_dx) && agrees(d_v, true_dw);
   right &= agrees(d_bias, true_db);
   for (std::size_t k = 0; k < y.size(); ++k) right &= kept[k] == (y[k] > 0);
@@ -194,8 +194,9 @@ bool check(const Kernels& kernels, Conv c) {
   if (dice() % 4 == 0) v[0] = NAN;
   kernels.forward(c, x.data(), w, {}, y.data(), 2);
   kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
-  kernels.weight_grad(c, x.data(), dy.data(), {dw.data(), db.data(), nullptr}, 2);
-  const WeightNorm norm{v.data(), scale.data(), filters, length};
+  const Pair pair{x.data(), dy.data()}, second = needs.takes_two ? pair : Pair{};
+  kernels.weight_grad(c, pair, second, {dw.data(), db.data(), nullptr}, 2);
+  const WeightNorm norm{v.data(), scale.data(), 1, filters, length};
   kernels.project(norm, dw.data(), splits, dw.data(), d_g.data(), 2);
   kernels.filter_scales(norm, d_g.data(), 2);
   kernels.squared_norms(v.data(), filters, length, d_g.data(), 2);

@@ -4,6 +4,7 @@ import torch
 
 from dudley_fast import reference
 from dudley_fast.plan.geometry import Geometry
+from dudley_fast.plan.steps import Gains
 from dudley_fast.specs import Layer, PartialGrads
 
 from . import plain
@@ -25,6 +26,7 @@ def awkward_layers(dtype, device):
         last._replace(v=last.v.contiguous(memory_format=torch.channels_last), bias=None),
         layer((1, 461, 3, 3), dtype, device),  # longer than the extension's shared memory
         layer((2, 5, 1, 3), dtype, device, normalised=False),
+        layer((3, 2, 2, 3), dtype, device, normalised=False)._replace(gains=Gains(-0.3, 1.7)),
         strided._replace(
             v=strided.v.repeat(1, 1, 1, 2)[..., ::2], g=strided.g.repeat(2, 1, 1, 1)[::2]
         ),
@@ -45,12 +47,14 @@ def check(backend, layers, computed):
     prepared = backend.prepare(layers, computed)
     partials = [partials_for(index, layer, computed) for index, layer in enumerate(layers)]
     projected = backend.project(layers, partials)
-    for (geometry, _, v, g, _), filters, parts, grads in zip(
+    for (geometry, _, v, g, bias, gains), filters, parts, grads in zip(
         layers, prepared, partials, projected, strict=True
     ):
         limit = max(torch.finfo(v.dtype).eps, 2e-6)
         v, g = (None if each is None else each.double().requires_grad_() for each in (v, g))
-        truth = v if g is None else reference.weight_norm(v, g)
+        truth = v * gains.weight if g is None else reference.weight_norm(v, g)
+        if bias is not None:
+            assert plain.error(filters.bias, bias.double() * gains.bias) < limit
         if filters.transposed is None:
             assert plain.error(filters.weight, truth) < max(torch.finfo(computed).eps, 2e-6)
         else:
@@ -65,4 +69,4 @@ def check(backend, layers, computed):
         truths = plain.grads(truth, inputs, parts.weight.double().sum(0))
         plain.assert_close(grads[: len(inputs)], truths, limit)
         if parts.bias is not None:
-            assert plain.error(grads.bias, parts.bias.double().sum(0)) < limit
+            assert plain.error(grads.bias, parts.bias.double().sum(0) * gains.bias) < limit

@@ -13,7 +13,16 @@ from ...plan.geometry import Geometry, Size
 from ...plan.normalisation import NormStep
 from ...plan.plans import Sizes
 from ...plan.resampling import Resampling
-from ...specs import Epilogue, Layer, LayerGrads, Normalisation, Normalised, PartialGrads, Result
+from ...specs import (
+    Epilogue,
+    Layer,
+    LayerGrads,
+    Normalisation,
+    Normalised,
+    Pair,
+    PartialGrads,
+    Result,
+)
 from ..interface import Backend, Filters
 from . import convs, normalisation, resampling
 from .weights import ScaledLater, layer_grads, prepared_weight, scaled_later
@@ -73,7 +82,7 @@ def bias_grad(dy: Tensor, sample_scale: Tensor | None) -> Tensor:
 def runs_planar(sizes: Sizes) -> bool:
     """Channels-last kernels win on maps, if by enough to pay for repacking weights and images."""
     has_maps = any(min(shape[2:]) > 1 for shape in sizes.conv_inputs)
-    converting_pays = has_maps and len(sizes.geometries) > 1
+    converting_pays = has_maps and len(sizes.geometries) > 2
     is_heavy = sizes.weights > sizes.activations
     return sizes.planar_outputs and (is_heavy or (sizes.planar_input and not converting_pays))
 
@@ -127,8 +136,8 @@ class AtenBackend:
     def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
         return filters
 
-    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
-        return bias.clone()
+    def computed_bias(self, filters: Filters, bias: Tensor, gain: float) -> Tensor:
+        return bias * gain
 
     def weight_of(self, filters: Filters) -> Tensor:
         if isinstance(filters, ScaledLater):
@@ -164,9 +173,12 @@ class AtenBackend:
         geometry: Geometry,
         with_bias: bool,
         sample_scale: Tensor | None = None,
+        also: Pair | None = None,
     ) -> PartialGrads:
         along = with_bias and sample_scale is None
         weight, bias = convs.weight_grad(x, dy, geometry, along, self.planar)
+        if also is not None:
+            weight.add_(convs.weight_grad(*also, geometry, False, self.planar)[0])
         if with_bias and bias is None:
             return PartialGrads(weight[None], bias_grad(dy, sample_scale))
         return PartialGrads(weight[None], None if bias is None else bias[None])

@@ -42,17 +42,19 @@ def scaled_later(layer: Layer, dtype: torch.dtype) -> ScaledLater | None:
 
 def prepared_weight(layer: Layer, dtype: torch.dtype, planar: bool = False) -> Tensor:
     v, layout = layer.v.detach().reshape(layer.geometry.weight_shape), memory_format(planar)
-    if layer.g is None:
+    if layer.g is None and layer.gains.weight == 1:
         return converted(v, planar, dtype)
-    scales = layer.g.reshape(-1, 1, 1, 1) / filter_norms(v)
+    g = layer.g
+    scales = layer.gains.weight if g is None else g.reshape(-1, 1, 1, 1) / filter_norms(v)
     if v.is_contiguous(memory_format=layout):
         return (v * scales).to(dtype)
     return torch.mul(v, scales, out=torch.empty_like(v, dtype=dtype, memory_format=layout))
 
 
 def layer_grads(layer: Layer, partials: PartialGrads) -> LayerGrads:
-    geometry, _, v, g, _ = layer
-    d_bias = None if partials.bias is None else partials.bias[0].to(v.dtype).detach()
+    (geometry, _, v, g, _, gains), d_bias = layer, None
+    if partials.bias is not None:
+        d_bias = reference.scaled(partials.bias[0].to(v.dtype), gains.bias).detach()
     filters, d_weight, d_g = v.reshape(geometry.weight_shape), partials.weight[0], None
     if g is not None and (v.is_cpu or v.is_cuda) and v.is_contiguous():
         d_weight, norms = converted(d_weight, True, v.dtype), filter_norms(filters)
@@ -61,5 +63,7 @@ def layer_grads(layer: Layer, partials: PartialGrads) -> LayerGrads:
         d_weight, d_g = reference.weight_norm_backward(d_weight, filters, g)
     if d_weight.dtype != v.dtype or d_weight.is_contiguous() != filters.is_contiguous():
         d_weight = torch.empty_like(filters).copy_(d_weight)
+    if gains.weight != 1:
+        d_weight.mul_(gains.weight)
     # Not a view, so that autograd may add to it in place.
     return LayerGrads(d_weight.reshape(v.shape).detach(), d_g, d_bias)

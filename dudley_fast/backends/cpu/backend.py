@@ -13,7 +13,8 @@ from ...binding import launch
 from ...layout import blank_images, image_size, is_channels_last, laid_out, memory_format
 from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
-from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
+from ...reference import scaled
+from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten import backend as aten
 from ..aten.weights import layer_grads, prepared_weight
 from ..interface import Backend
@@ -69,6 +70,7 @@ class Needs(NamedTuple):
     method: str | None
     splits: int
     panel_floats: int
+    takes_two: bool
 
 
 class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
@@ -133,9 +135,10 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         """The kernels scale and repack `v` themselves, so it is not copied."""
         v, g, shape = floats(layer.v.detach()), floats(layer.g), layer.geometry
         v = v.view(shape.weight_shape)
-        if g is None:
+        if g is None and layer.gains.weight == 1:
             return Filters(v)
-        scale, norm = g.new_empty(g.numel()), (v, g, shape.out_channels, shape.filter_length)
+        scale = v.new_empty(shape.out_channels)
+        norm = v, g, layer.gains.weight, shape.out_channels, shape.filter_length
         launch(self.kernels.filter_scales, norm, scale, get_num_threads())
         return Filters(v, scale)
 
@@ -169,16 +172,16 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         ]
 
     def projected(self, layer: Layer, partials: Partials) -> LayerGrads:
-        (geometry, _, v, g, _), (weight, bias) = layer, partials
+        (geometry, _, v, g, _, gains), (weight, bias) = layer, partials
         splits, operands = weight.shape[0], (None, None) if g is None else (floats(v), floats(g))
         # Not a view, so that autograd may add to it in place.
         d_v = weight.view(v.shape).detach() if splits == 1 else weight.new_empty(v.shape)
         d_g = None if g is None else weight.new_empty(g.shape)
-        if g is not None or splits > 1:
-            norm = *operands, geometry.out_channels, geometry.filter_length
+        if g is not None or splits > 1 or gains.weight != 1:
+            norm = *operands, gains.weight, geometry.out_channels, geometry.filter_length
             launch(self.kernels.project, norm, weight, splits, d_v, d_g, get_num_threads())
         if bias is not None:
-            bias = bias[0].detach() if splits == 1 else bias.sum(0)
+            bias = scaled(bias[0].detach() if len(bias) == 1 else bias.sum(0), gains.bias)
         return LayerGrads(d_v, d_g, bias)
 
     def in_layout(self, images: Tensor, planar: bool) -> Tensor:
@@ -257,15 +260,22 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         geometry: Geometry,
         with_bias: bool,
         sample_scale: Tensor | None = None,
+        also: Pair | None = None,
     ) -> PartialGrads:
         if not self.serves(geometry):
-            return super().weight_grad(x, dy, geometry, with_bias, sample_scale)
-        x, dy, splits = self.arrange(x), self.arrange(dy), self.needs(geometry, x.shape).splits
-        conv = self.described(geometry, x.shape, is_planar(x), is_planar(dy))
-        weight = x.new_empty((splits, *geometry.weight_shape))
-        bias = x.new_empty((splits, geometry.out_channels)) if with_bias else None
-        partials = self.to_fill(weight), bias, floats(sample_scale)
-        launch(self.kernels.weight_grad, conv, x, dy, partials, get_num_threads())
+            return super().weight_grad(x, dy, geometry, with_bias, sample_scale, also)
+        needs = self.needs(geometry, x.shape)
+        pairs = [tuple(map(self.arrange, pair)) for pair in ((x, dy), also) if pair is not None]
+        layouts = [tuple(map(is_planar, pair)) for pair in pairs]
+        other = (
+            pairs.pop() if also and needs.takes_two and layouts[0] == layouts[1] else (None,) * 2
+        )
+        weight = self.to_fill(x.new_empty((len(pairs) * needs.splits, *geometry.weight_shape)))
+        bias = x.new_empty((needs.splits, geometry.out_channels)) if with_bias else None
+        for k, pair in enumerate(pairs):
+            conv = self.described(geometry, x.shape, *layouts[k])
+            partials = weight[k * needs.splits], None if k else bias, floats(sample_scale)
+            launch(self.kernels.weight_grad, conv, pair, other, partials, get_num_threads())
         return Partials(weight, bias)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:

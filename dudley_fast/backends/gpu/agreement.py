@@ -5,12 +5,13 @@ held against the result's largest value or, if that is more, what its terms woul
 signs.
 """
 
+import math
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ...specs import PartialGrads, Result
+from ...specs import Pair, PartialGrads, Result
 
 Outcome = TypeVar("Outcome", Result, PartialGrads)
 
@@ -25,6 +26,7 @@ class Terms(NamedTuple):
     right: Tensor
     length: int
     weights: Tensor | None = None  # of the bias gradient's terms, or the moments' partner
+    also: Pair | None = None  # a second `left` and `right`
 
 
 def typical(values: Tensor | None) -> float:
@@ -45,7 +47,8 @@ def uncancelled(expected: Result | PartialGrads, terms: Terms) -> tuple[float, f
     of_right = typical(terms.right) * terms.length**0.5
     of_values = typical(terms.left) * of_right
     if isinstance(expected, PartialGrads):
-        return of_values, of_right * typical(terms.weights)
+        more = math.prod(map(typical, terms.also)) * terms.length**0.5 if terms.also else 0
+        return math.hypot(of_values, more), of_right * typical(terms.weights)
     pixels = expected.values[:, :1].numel() if expected.moments is not None else 0
     return of_values, of_values * pixels**0.5 * max(1, typical(terms.weights))
 

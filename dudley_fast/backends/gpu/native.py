@@ -30,9 +30,9 @@ class NativeWeightNorm:
 
     def described(self, layer: Layer) -> tuple[Any, ...]:
         """The `Layer` of csrc/cuda/jobs.h."""
-        shape, _, v, g, _ = layer
+        shape, _, v, g, _, gains = layer
         sizes = shape.out_channels, shape.group_outputs, shape.group_inputs, shape.filter_length
-        return v, g, self.types[v.dtype], *sizes, v.is_contiguous()
+        return v, g, *gains, self.types[v.dtype], *sizes, v.is_contiguous()
 
     @staticmethod
     def launch(kernel: Any, jobs: Sequence[Any], like: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...layout import blank_images, is_channels_last
 from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
-from ...specs import Epilogue, Layer, LayerGrads, PartialGrads, Result
+from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
 from .kernels import head, modulation, normalisation, penalty, resampling
 from .kernels.conv_forward import conv_forward, forward_product
@@ -46,10 +46,11 @@ def input_grad_work(
 
 def dense(layer: Layer) -> Layer:
     """`layer` with parameters that a kernel can walk: `v` planar or channels-last."""
-    geometry, slope, v, g, bias = layer
+    geometry, _, v, g, bias, _ = layer
     if not v.is_contiguous() and not (v.shape == geometry.weight_shape and is_channels_last(v)):
         v = v.contiguous()
-    return Layer(geometry, slope, v, *(t if t is None else t.contiguous() for t in (g, bias)))
+    g, bias = (each if each is None else each.contiguous() for each in (g, bias))
+    return layer._replace(v=v, g=g, bias=bias)
 
 
 class TritonBackend:
@@ -83,7 +84,7 @@ class TritonBackend:
 
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         filters = []
-        for geometry, _, v, _, bias in layers:
+        for geometry, _, v, _, bias, _ in layers:
             transposed = None
             if arithmetic(dtype, geometry) == "tf32":
                 # Hopper reads TF32 operands only along the reduction, which differs by pass.
@@ -105,7 +106,7 @@ class TritonBackend:
                 None if g is None else blank(g, g.shape),
                 None if partial.bias is None else blank(v, (len(v),)),
             )
-            for (_, _, v, g, _), partial in zip(layers, partials, strict=True)
+            for (_, _, v, g, *_), partial in zip(layers, partials, strict=True)
         ]
         self.weight_norm.fill_grads(layers, partials, grads)
         return grads
@@ -119,7 +120,7 @@ class TritonBackend:
     def shared_filters(self, filters: Filters, geometry: Geometry, shape: Sequence[int]) -> Filters:
         return filters
 
-    def lasting_bias(self, filters: Filters, bias: Tensor) -> Tensor:
+    def computed_bias(self, filters: Filters, bias: Tensor, gain: float) -> Tensor:
         assert filters.bias is not None
         return filters.bias
 
@@ -166,10 +167,11 @@ class TritonBackend:
         geometry: Geometry,
         with_bias: bool,
         sample_scale: Tensor | None = None,
+        also: Pair | None = None,
         tile: Tile | None = None,
     ) -> PartialGrads:
         tile = tile or weight_grad_tile(weight_grad_product(dy, geometry))
-        return conv_weight_grad(x, dy, geometry, with_bias, sample_scale, tile)
+        return conv_weight_grad(x, dy, geometry, with_bias, sample_scale, also, tile)
 
     def bias_grad(self, dy: Tensor, sample_scale: Tensor | None) -> Tensor:
         return bias_grad(dy, sample_scale).sum(0)

@@ -14,7 +14,7 @@ from ... import _torch
 from ...caches import cache_folder
 from ...layout import channels_last, is_channels_last, laid_out
 from ...plan.geometry import Geometry, Size
-from ...specs import Epilogue, PartialGrads, Result
+from ...specs import Epilogue, Pair, PartialGrads, Result
 from ..aten import convs
 from . import kernels
 from .agreement import TOLERANCES, Outcome, Terms, agrees
@@ -167,14 +167,17 @@ class TunedBackend(TritonBackend):
         geometry: Geometry,
         with_bias: bool,
         sample_scale: Tensor | None = None,
+        also: Pair | None = None,
         tile: Tile | None = None,
     ) -> PartialGrads:
         def on_cudnn() -> PartialGrads:
             weight = channels_last(convs.weight_grad(x, dy, geometry)[0])
+            if also is not None:
+                weight.add_(convs.weight_grad(*also, geometry)[0])
             return PartialGrads(weight[None], bias_grad(dy, sample_scale) if with_bias else None)
 
-        on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale)
-        family = "weight gradient", geometry, with_bias, sample_scale is not None
+        on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale, also)
+        family = "weight gradient", geometry, with_bias, sample_scale is not None, also is not None
         product = weight_grad_product(dy, geometry)
-        terms = Terms(x, dy, product.depth, sample_scale)
+        terms = Terms(x, dy, product.depth, sample_scale, also)
         return self.fastest(family, terms, product, weight_grad_candidates, on_cudnn, on_tile, tile)

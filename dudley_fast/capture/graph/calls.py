@@ -1,6 +1,7 @@
 """What a rewritten graph calls. `unit` is None unless the closed form is being taken."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ...autograd.linearised import Rectify, by_row, constant_term
 from ...clips import flat_step
 from ...plan.geometry import Geometry, conv_geometry
 from ...plan.plans import Output, Plan, plan_of
-from ...plan.steps import ConvStep
+from ...plan.steps import ConvStep, Gains
 
 
 def step_of(v: Tensor, options: Any, slope: float | None, normed: bool, biased: bool) -> ConvStep:
@@ -31,13 +32,14 @@ def planned(
 ) -> Plan:
     """Called at capture, unless a weight's shape or a conv's options vary between calls."""
     steps = []
-    for v, options, covers, slope, normed, biased, residual in layers:
-        step = step_of(v, options, slope, normed, biased)._replace(residual=residual)
+    for v, options, covers, slope, normed, biased, residual, *gains in layers:
+        step = step_of(v, options, slope, normed, biased)
+        step = step._replace(residual=residual, gains=Gains(*gains))
         if covers is not None:
             sides = dict(zip(("in_channels", "kernel_h", "kernel_w"), covers, strict=True))
             step = step._replace(geometry=step.geometry._replace(**sides))
         steps.append(step)
-    return plan_of(tuple(steps), tuple(map(Output._make, outputs)), from_outside, source_slope)
+    return plan_of(tuple(steps), tuple(starmap(Output, outputs)), from_outside, source_slope)
 
 
 def rectified(

@@ -72,7 +72,7 @@ def piece_of(node: Node, effects: Effects, region: frozenset[Node]) -> Piece | N
             nodes, step = [node, reader], step._replace(slope=slope)
     increment = increment_before(node) if step.kind == "batch" and updates else None
     vectors = [*map(call.given.get, VECTORS), increment and operand(increment)]
-    operands = call.given["input"], vectors, effects.overwritten_later(nodes[-1])
+    operands = call.given["input"], vectors, effects.overwritten_later(nodes[-1]), ()
     return Piece(run_normalisation, step, operands, nodes, [increment] if increment else [])
 
 

@@ -86,9 +86,14 @@ def run_modulation(
 
 
 def run_normalisation(
-    step: NormStep, x: Tensor, vectors: Sequence[Any], written: bool, planar: bool
+    step: NormStep,
+    x: Tensor,
+    vectors: Sequence[Any],
+    written: bool,
+    sums: Sequence[Tensor],
+    planar: bool | None,
 ) -> Tensor:
-    return run_norm(x, Normalisation(step, *vectors), planar, written)
+    return run_norm(x, Normalisation(step, *vectors), planar, written, sums)
 
 
 PIECES = run_filter, run_fixed, run_modulation, run_normalisation

@@ -12,9 +12,11 @@ from ... import _torch
 from ...autograd.linearised import constant_term, selecting_amax
 from ...clips import depth_of, run_clips
 from ...dispatch import SharedWeights, run_plan, run_trunk
+from ...plan.steps import Gains
 from ..lazy_weight import lazy_weight
 from . import calls
 from .effects import Effects
+from .gains import origin_of
 from .layouts import counts_as_planar, eager_planar, settle_layouts
 from .linearity import bounds_of
 from .links import Link
@@ -28,9 +30,10 @@ from .nodes import (
     nodes_in,
     operand,
     set_arguments,
+    shape_of,
 )
 from .ops import Kind
-from .pieces import Piece, run_fixed
+from .pieces import Piece, run_fixed, run_normalisation
 from .runs import Run
 from .trunks import Trunk
 
@@ -77,10 +80,26 @@ class Rewriter:
         between = [node for node in map(self.fuse_piece, pieces) if node.target is not run_fixed]
         planar = settle_layouts(self.graph, self.effects, results.union(between))
         for node in between:
-            node.args = *node.args, node in planar
+            is_free = node.target is run_normalisation and counts_as_planar(node)
+            node.args = *node.args, node in planar or (None if is_free else False)
         for k, fused in enumerate(self.fused):
             fused.node.update_arg(0, self.plan(fused, planar, from_outside))
             self.share_weights(fused, self.fused[:k])
+
+    def hand_on_sums(self, fused: FusedRun) -> bool:
+        """To a BatchNorm that alone reads the run's last result, if there is one."""
+        readers = list[Any](list(fused.results)[-1].users)
+        if len(readers) != 1 or readers[0].target is not run_normalisation:
+            return False
+        (norm,), in_closed_form = readers, fused.node.args[3] is not None
+        step = getattr(self.root, norm.args[0].target)
+        is_its_input = norm.args[1] in fused.results
+        if step.by_sample or step.frozen or in_closed_form or not is_its_input:
+            return False
+        sums = self.call(fused.node, list)
+        fused.node.args = *fused.node.args, sums
+        norm.update_arg(4, sums)
+        return True
 
     def current(self, node: Node) -> Node:
         """What stands for `node` now. An operand may be another run's result."""
@@ -140,40 +159,52 @@ class Rewriter:
             for term in terms
         ]
 
-    def scaled(self, value: Node, gain: float, place: Node, spare: list[Node]) -> Node:
+    def scaled(self, value: Node, gain: float, place: Node) -> Node:
         value = self.current(value)
-        like, product = example(value), arguments_of(value, "mul")
-        if (
-            product
-            and not (is_in_place(value) or self.effects.has_hidden_writes(value))
-            and isinstance(factor := product["other"], float)
-            and example(product["input"]).dtype == like.dtype
-        ):
-            # An equalised learning rate: one pass over the weight serves both factors.
-            spare.append(value)
-            value, gain, place = product["input"], factor * gain, value
-        elif gain == 1:
+        if gain == 1:
             return value
         is_constant = value.op == "placeholder" and not self.effects.is_written(value)
         if not (is_constant and self.effects.has_one_mode and (value, gain) in self.products):
             self.products[value, gain] = self.call(place, operator.mul, value, gain)
-            self.products[value, gain].meta["example_value"] = like
+            self.products[value, gain].meta["example_value"] = example(value)
         return self.products[value, gain]
 
-    def operands_of(self, link: Link, place: Node, spare: list[Node]) -> list[Node]:
-        gains = 1 if link.g else link.gain, link.gain, link.gain
-        pairs = zip(link.operands(), gains, strict=True)
-        operands = [self.scaled(value, gain, place, spare) for value, gain in pairs if value]
-        if link.bias and example(link.bias).ndim != 1:
-            operands[-1] = self.call(place, torch.flatten, operands[-1])
-        return operands
+    def with_gain(
+        self, value: Node, shape: Sequence[Any], link: Link, spare: list[Node]
+    ) -> tuple[Node, float]:
+        """The operand of this `shape` that `value` is a multiple of, and its whole gain."""
+        value = self.current(value)
+        origin, factor, between = origin_of(value, self.effects)
+        in_one_mode = self.effects.modes.get(value) == self.effects.modes[link.nodes[0]]
+        if in_one_mode and shape_of(origin) == list(shape):
+            spare += between
+            return origin, factor * link.gain
+        return value, link.gain
+
+    def operands_of(self, link: Link, place: Node, spare: list[Node]) -> tuple[list[Node], Gains]:
+        gains = Gains()
+        if link.g:
+            operands = [self.current(link.v), self.scaled(link.g, link.gain, place)]
+        else:
+            v, gain = self.with_gain(link.v, shape_of(link.v), link, spare)
+            if v.op == "placeholder":
+                operands, gains = [v], Gains(gain)
+            else:  # a step with a gain holds on to its weight for longer than autograd would
+                operands = [self.scaled(v, gain, place)]
+        if link.bias:
+            shape = shape_of(link.bias)
+            flat = [side for side in shape if side != 1] or [1]
+            bias, gain = self.with_gain(link.bias, flat, link, spare)
+            operands += [bias if example(bias).ndim == 1 else self.call(place, torch.flatten, bias)]
+            gains = gains._replace(bias=gain)
+        return operands, gains
 
     def fuse(self, run: Run) -> None:
         links, place, slope = run.links, run.last, run.source_slope
         norms = [node for link in links for node in link.replaced]
         spare = list(norms)
         operands = [self.operands_of(link, place, spare) for link in links]
-        parameters = [each for own in operands for each in own]
+        parameters = [each for own, _ in operands for each in own]
         unit = self.unit if place in self.region else None
         source = operand(run.nodes()[0])  # as it is after the edits so far
         node = self.call(place.next, run_plan, None, source, parameters, unit, None)
@@ -181,15 +212,15 @@ class Rewriter:
             depth = depth_of(example(links[0].v).shape, links[0].options)
             node.target, node.args = run_clips, (*node.args, depth)
         layers = [
-            (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), k.residual)
-            for k, (v, *_) in zip(links, operands, strict=True)
+            (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), k.residual, *gains)
+            for k, ((v, *_), gains) in zip(links, operands, strict=True)
         ]
         self.fused.append(FusedRun(node, links, slope, layers, self.take_results(links, node)))
         if run.activation:
             self.graph.erase_node(run.activation)
         for norm in dict.fromkeys(norms):
             self.put_off(norm)
-        for each in dict.fromkeys(spare):
+        for each in sorted(set(spare), key=self.effects.order.__getitem__, reverse=True):
             if not each.users:
                 self.graph.erase_node(each)
 
@@ -230,11 +261,12 @@ class Rewriter:
                 output.replace_input_with(norm, self.call(output, lazy_weight, *operands))
 
     def plan(self, fused: FusedRun, planar: set[Node], from_outside: bool) -> Node:
-        outputs = []
+        outputs = list[tuple[Any, ...]]()
         for node, (step, written) in fused.results.items():
             is_planar = node in planar or example(node).ndim < 3
             any_format = counts_as_planar(node) and not is_planar
             outputs.append((step, fused.links[step].ndim, is_planar, written, any_format))
+        outputs[-1] += (self.hand_on_sums(fused),)
         layers = fused.layers
         if not all(has_fixed_shapes(v, options) for v, options, *_ in layers):
             return self.call(

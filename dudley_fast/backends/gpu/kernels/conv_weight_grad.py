@@ -4,7 +4,8 @@
     db[o]         = sum over pixels of dy[pixel, o] sample_scale[sample of pixel]
 
 The pixels are split between programs, and each writes float32 partial sums of its own. They are
-added later in a fixed order: with no atomics, results repeat bit for bit.
+added later in a fixed order: with no atomics, results repeat bit for bit. A second x and dy
+have the later splits.
 """
 
 import torch
@@ -12,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....layout import channels_last, image_size, is_channels_last
+from ....layout import channels_last, image_size, is_channels_last, laid_out
 from ....plan.geometry import Geometry
-from ....specs import PartialGrads
+from ....specs import Pair, PartialGrads
 from .epilogue import locate_tile
 from .indexing import SIZES, divided, divisor, load_patches, widen
 from .launch import arithmetic, blank, launch, needs_wide_offsets, readable, tile_options
@@ -52,10 +53,12 @@ def sum_bias_split(
     tl.store(partials + split * CHANNELS + channel, tl.sum(sums, axis=0), mask=wanted)
 
 
-@triton.jit(do_not_specialize=(*SIZES, "length", *DIVISORS))
+@triton.jit(do_not_specialize=(*SIZES, "length", "splits", *DIVISORS))
 def conv_weight_grad_kernel(
     x: tl.tensor,
     dy: tl.tensor,
+    second_x: tl.tensor,
+    second_dy: tl.tensor,
     sample_scale: tl.tensor,
     weight_partials: tl.tensor,
     bias_partials: tl.tensor,
@@ -65,6 +68,7 @@ def conv_weight_grad_kernel(
     out_h: tl.tensor,
     out_w: tl.tensor,
     length: tl.tensor,
+    splits: tl.tensor,
     negated_h: tl.tensor,
     factor_h: tl.tensor,
     shift_h: tl.tensor,
@@ -84,7 +88,10 @@ def conv_weight_grad_kernel(
     JOBS: tl.constexpr = FILTER_TILES + (0 if bias_partials is None else 1)
     in_h, in_w, out_h = widen(in_h, WIDE), widen(in_w, WIDE), widen(out_h, WIDE)
     strip, group, first = locate_tile(G.out_channels, G.groups, T.columns, WIDE)
-    split, job = strip // JOBS, strip % JOBS
+    part, job = strip // JOBS, strip % JOBS
+    is_first = part < splits
+    split = tl.where(is_first, part, part - splits)
+    x, dy = tl.where(is_first, x, second_x), tl.where(is_first, dy, second_dy)
     column = first + tl.arange(0, T.columns)
     channel = group * WIDTH + column
     pixels = out_h * out_w
@@ -108,7 +115,7 @@ def conv_weight_grad_kernel(
             grads += T.depth * G.out_channels
         acc = end_product(acc, 2 if TF32 else 0)
         position = job * T.rows + tl.arange(0, T.rows)[:, None]
-        filters = weight_partials + (split * G.out_channels + channel[None, :]) * LENGTH
+        filters = weight_partials + (part * G.out_channels + channel[None, :]) * LENGTH
         tl.store(filters + position, acc, mask=(position < LENGTH) & (column < WIDTH)[None, :])
     elif bias_partials is not None:
         sum_bias_split(
@@ -117,10 +124,10 @@ def conv_weight_grad_kernel(
             bias_partials,
             split,
             length,
-            rows,
+            tl.where(is_first, rows, 0),
             pixels,
             channel,
-            column < WIDTH,
+            (column < WIDTH) & is_first,
             G.out_channels,
             T.depth,
         )
@@ -162,23 +169,25 @@ def conv_weight_grad(
     geometry: Geometry,
     with_bias: bool,
     sample_scale: Tensor | None,
+    also: Pair | None,
     tile: Tile,
 ) -> PartialGrads:
-    x, dy = readable(x), channels_last(dy)
-    product = weight_grad_product(dy, geometry)
-    length = split_length(product, tile, with_bias)
+    x, dy, pairs = readable(x), channels_last(dy), 1 if also is None else 2
+    planar, product = not is_channels_last(x), weight_grad_product(dy, geometry)
+    second = (x, dy) if also is None else (laid_out(also[0], planar), channels_last(also[1]))
+    length = split_length(product, tile, with_bias, pairs)
     splits = ceil_div(product.depth, length)
-    shape = (splits, geometry.out_channels, *geometry.kernel, geometry.group_inputs)
+    shape = (pairs * splits, geometry.out_channels, *geometry.kernel, geometry.group_inputs)
     weight = blank(x, shape, torch.float32).movedim(4, 2)
     bias = blank(x, (splits, geometry.out_channels), torch.float32) if with_bias else None
     wide = needs_wide_offsets(x, dy, weight)
     launch(
         conv_weight_grad_kernel,
-        splits * programs_per_split(product, tile, with_bias),
-        *(x, dy, sample_scale if with_bias else None, weight, bias),
-        *(x.shape[0], *image_size(x), *image_size(dy), length),
+        pairs * splits * programs_per_split(product, tile, with_bias),
+        *(x, dy, *second, sample_scale if with_bias else None, weight, bias),
+        *(x.shape[0], *image_size(x), *image_size(dy), length, splits),
         *(*divisor(dy.shape[2]), *divisor(dy.shape[3]), geometry, tile),
-        *(not is_channels_last(x), product.arithmetic == "tf32", wide),
+        *(planar, product.arithmetic == "tf32", wide),
         **tile_options(tile, geometry, wide, x.device),
     )
     return PartialGrads(weight, bias)

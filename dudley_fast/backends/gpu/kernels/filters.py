@@ -10,4 +10,4 @@ class Filters(NamedTuple):
 
     weight: Tensor  # (out, in / groups, height, width), channels-last
     transposed: Tensor | None = None  # (groups, height * width * in / groups, out / groups)
-    bias: Tensor | None = None  # a copy, which costs the same launch nothing
+    bias: Tensor | None = None  # a copy with its gain, which costs the same launch nothing

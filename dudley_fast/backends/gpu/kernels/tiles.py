@@ -136,9 +136,9 @@ def programs_per_split(product: Product, tile: Tile, with_bias: bool) -> int:
 
 
 @lru_cache(maxsize=4096)
-def split_length(product: Product, tile: Tile, with_bias: bool) -> int:
+def split_length(product: Product, tile: Tile, with_bias: bool, pairs: int = 1) -> int:
     """The share of the weight gradient's reduction that one program takes, in whole tiles."""
     slots = FULL_GRID * (1 if tile in HOPPER_TILES.values() else 2)
-    splits = max(1, slots // programs_per_split(product, tile, with_bias))
+    splits = max(1, slots // (pairs * programs_per_split(product, tile, with_bias)))
     steps = max(ceil_div(ceil_div(product.depth, tile.depth), splits), 8)
     return steps * tile.depth

@@ -4,7 +4,7 @@
     backward    dg = dw . v / |v|
                 dv = g / |v| (dw - dg v / |v|)       where dw is the sum of its partials
 
-Without `g` the forward pass only casts and repacks, and the backward pass only sums.
+Without `g`, w = gain v and dv = gain dw.
 """
 
 from collections.abc import Sequence
@@ -50,6 +50,8 @@ def weight_norm_kernel(
     transposed: tl.tensor,
     bias: tl.tensor,
     bias_copy: tl.tensor,
+    scale: tl.tensor,
+    bias_gain: tl.tensor,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
     GROUP_FILTERS: tl.constexpr,
@@ -59,16 +61,16 @@ def weight_norm_kernel(
     o = tl.program_id(0).to(tl.int64)
     v += o * LENGTH
     if bias is not None:
-        tl.store(bias_copy + o, tl.load(bias + o))
+        tl.store(
+            bias_copy + o, (tl.load(bias + o).to(tl.float32) * bias_gain).to(bias.dtype.element_ty)
+        )
     if g is not None:
         scale = tl.div_rn(tl.load(g + o).to(tl.float32), filter_norm(v, LENGTH, BLOCK))
     for start in range(0, LENGTH, BLOCK):
         position = start + tl.arange(0, BLOCK)
         inside = position < LENGTH
         source = v + stored_position(position, WIDTH, LENGTH, PLANAR)
-        values = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-        if g is not None:
-            values *= scale
+        values = tl.load(source, mask=inside, other=0.0).to(tl.float32) * scale
         if transposed is not None:
             values = round_to_tf32(values)
             column = (o // GROUP_FILTERS * LENGTH + position) * GROUP_FILTERS + o % GROUP_FILTERS
@@ -106,6 +108,8 @@ def weight_norm_backward_kernel(
     d_bias: tl.tensor,
     splits: tl.tensor,
     bias_splits: tl.tensor,
+    scale: tl.tensor,
+    bias_gain: tl.tensor,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
     PLANAR: tl.constexpr,
@@ -117,7 +121,7 @@ def weight_norm_backward_kernel(
     partials += o * LENGTH
     if d_bias is not None:
         total = tl.sum(sum_splits(bias_partials + o, tl.arange(0, 1), bias_splits, 1, 128))
-        tl.store(d_bias + o, total.to(d_bias.dtype.element_ty))
+        tl.store(d_bias + o, (total * bias_gain).to(d_bias.dtype.element_ty))
     if g is not None:
         norm = filter_norm(v, LENGTH, BLOCK)
         products = tl.zeros((BLOCK,), tl.float32)
@@ -136,7 +140,8 @@ def weight_norm_backward_kernel(
         grads = sum_splits(partials, position, splits, LENGTH, AT_ONCE)
         if g is not None:
             values = tl.load(v + stored, mask=position < LENGTH, other=0.0).to(tl.float32)
-            grads = scale * (grads - along * values)
+            grads -= along * values
+        grads *= scale
         tl.store(d_v + o * LENGTH + stored, grads.to(d_v.dtype.element_ty), mask=position < LENGTH)
 
 
@@ -145,11 +150,11 @@ def block_for(length: int) -> int:
 
 
 def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
-    for (shape, _, v, g, bias), blanks in zip(layers, filters, strict=True):
+    for (shape, _, v, g, bias, gains), blanks in zip(layers, filters, strict=True):
         launch(
             weight_norm_kernel,
             shape.out_channels,
-            *(v, g, blanks.weight, blanks.transposed, bias, blanks.bias),
+            *(v, g, blanks.weight, blanks.transposed, bias, blanks.bias, *map(float, gains)),
             *(shape.group_inputs, shape.filter_length, shape.group_outputs),
             *(v.is_contiguous(), block_for(shape.filter_length)),
         )
@@ -158,11 +163,12 @@ def fill_filters(layers: Sequence[Layer], filters: Sequence[Filters]) -> None:
 def fill_grads(
     layers: Sequence[Layer], partials: Sequence[PartialGrads], grads: Sequence[LayerGrads]
 ) -> None:
-    for (shape, _, v, g, _), (weight, bias), blanks in zip(layers, partials, grads, strict=True):
+    for layer, (weight, bias), blanks in zip(layers, partials, grads, strict=True):
+        shape, _, v, g, _, gains = layer
         launch(
             weight_norm_backward_kernel,
             shape.out_channels,
             *(v, g, weight, bias, *blanks, len(weight), 0 if bias is None else len(bias)),
-            *(shape.group_inputs, shape.filter_length),
+            *(*map(float, gains), shape.group_inputs, shape.filter_length),
             *(v.is_contiguous(), block_for(shape.filter_length)),
         )
