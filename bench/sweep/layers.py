@@ -188,5 +188,6 @@ def draw_layer(random: Random, kind: str, size: str) -> Layer:
             channels_last=len(layer.sides) == 2 and random.random() < 0.4,
         )
         values = math.prod(layer.input_shape), math.prod(layer.output_shape), layer.weights
-        if least <= layer.multiply_adds < most and max(values) <= MOST_VALUES:
+        fits = max(values) <= MOST_VALUES and layer.outputs % layer.groups == 0
+        if fits and least <= layer.multiply_adds < most:
             return layer

@@ -52,7 +52,7 @@ struct WeightNorm {
   Index filters, length;
 };
 
-// What a caller must know of a conv. None of it depends on layouts, or on the number of threads.
+// What a caller must know of a conv. Only `wins` depends on a layout, and none of it on the threads.
 struct Needs {
   bool wins;           // whether these kernels are faster than PyTorch's
   const char* method;  // "winograd", "direct", "thin", "mirrored" or "dots"; null if none can

@@ -17,7 +17,7 @@ float panels_tag(const Tiling& t) {
 
 // 0 where filters are transformed just before each use.
 Index kept_panel_floats(const Tiling& t) {
-  return t.blocks > 1 && t.filter_floats() <= kAheadFloats ? kPanelsHeader + t.filter_floats() : 0;
+  return t.blocks > 1 && t.shares_filters() ? kPanelsHeader + t.filter_floats() : 0;
 }
 
 void transform_filters(const Tiling& t, Filters w, float* out, int threads) {
@@ -56,7 +56,7 @@ class Pass {
                 canvas_size = t.slices * rows.slice_size;
     const Index pieces = pieces_for(boxes, threads, t.panels);
     float* ahead = nullptr;
-    if (pieces > 1 && canvas_size && boxes * canvas_size <= 2 * kAheadFloats) {
+    if (pieces > 2 && canvas_size && boxes * canvas_size <= 2 * kAheadFloats) {
       ahead = shared_scratch(Shared::kRows, boxes * canvas_size);
       const Index sizes[] = {rows.sheet_size()};
       share(boxes * t.slices, threads, sizes, [&](Index item, float** buffers) {

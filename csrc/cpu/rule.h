@@ -35,14 +35,15 @@ bool wins(const Conv& c) {
   const Shape shape{c, Kind::kForward};
   const Tiling t(shape, cheapest_tiles(shape));
   if (t.slices * Rows{t}.slice_size > 12 << 20) return false;
-  if (is_depthwise(c)) return true;
+  // oneDNN is at its best on narrow groups where the images are channels-last.
+  if (is_depthwise(c)) return c.planar_input || c.out_height * c.out_width == 1;
   const Index inputs = c.in_channels / c.groups, outputs = c.out_channels / c.groups;
   const Index taps = c.kernel_h * c.kernel_w;
   if (c.groups > 1) {
     // Narrow groups leave lanes idle, which long filters make up for. They also use only part of
     // each cache line, which matters once the images leave the cache.
     const Index narrowest = least(inputs, outputs);
-    const bool cached = c.batch * input_of(c).size <= 1 << 20;
+    const bool cached = c.planar_input && c.batch * input_of(c).size <= 1 << 20;
     return narrowest >= (taps >= 32 ? 4 : cached ? 8 : kLanes);
   }
   if (outputs < 8 && c.stride_h * c.stride_w > 1) return false;  // most lanes would be idle

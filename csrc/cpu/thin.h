@@ -62,14 +62,19 @@ struct Thin {
 
   Index list_size() const { return 2 * (canvas.piece_length + kTileRows); }
 
+  // A weight is a planar image, with taps for pixels and filters for channels.
+  Images weight_as_image() const { return {1, taps, filters, true}; }
+  Region whole_weight() const { return {0, {0, 1}, {0, taps}, {0, filters}}; }
+
   // As [tap][padded filter].
   const float* scaled_filters(Filters w) const {
     float* scaled = shared_scratch(Shared::kFilters, taps * padded_filters);
-    __builtin_memset(scaled, 0, taps * padded_filters * sizeof(float));
-    for (Index o = 0; o < filters; ++o) {
-      const float scale = w.scale ? w.scale[o] : 1;
-      for (Index tap = 0; tap < taps; ++tap)
-        scaled[tap * padded_filters + o] = w.v[o * taps + tap] * scale;
+    clear(scaled, taps * padded_filters);
+    read_inside(w.v, weight_as_image(), whole_weight(), {scaled, 0, padded_filters});
+    for (Index o = 0; o < filters && w.scale; o += kLanes) {
+      const Vec scale = load(w.scale + o, filters - o);
+      for (Index at = o; at < taps * padded_filters; at += padded_filters)
+        store(scaled + at, load(scaled + at) * scale);
     }
     return scaled;
   }
@@ -284,10 +289,8 @@ struct Thin {
           }
         }
       }
-      float* d_weight = out.weight + split * filters * taps;
-      for (Index o = 0; o < filters; ++o) {
-        for (Index tap = 0; tap < taps; ++tap) *d_weight++ = totals[tap * padded_filters + o];
-      }
+      write_planar({totals, 0, padded_filters}, {}, out.weight + split * filters * taps,
+                   weight_as_image(), whole_weight());
     });
   }
 };

@@ -15,6 +15,12 @@ namespace {
 // What is transformed once for several items of work must stay in the last-level cache.
 constexpr Index kAheadFloats = 1 << 20;
 
+// Whether a pass's filters are transformed once, and not by each block. Cores that share no cache
+// pay more to pass them to each other than a few blocks do to make their own.
+bool are_shared(double filter_floats, Index rows) {
+  return rows >= 384 && filter_floats <= kAheadFloats;
+}
+
 enum class Kind { kForward, kInputGrad, kWeightGrad };
 
 bool is_depthwise(const Conv& c) {
@@ -61,20 +67,21 @@ struct AxisCost {
 };
 
 // In cycles, for one group, on a core that does two vectors' products a cycle.
-double cost(const Shape& s, const AxisCost& down, const AxisCost& across, int transforms) {
-  constexpr double kPerFilter = 6.5, kPerSearchedPixel = 12, kPerCall = 2000;
+double cost(const Shape& s, const AxisCost& down, const AxisCost& across, bool transforms) {
+  constexpr double kPerMoved = 5, kPerFilter = 6, kPerFolded = 8;
+  constexpr double kPerSearchedPixel = 12, kPerCall = 2000;
   const double batch = s.c.batch, rows = round_up(batch * down.tiles * across.tiles, kRowStep);
   const double in = ceil_div(s.inputs, kLanes), out = s.panels * s.panel / kLanes;  // vectors
   const double filters = down.products * across.products * s.inputs * out;
   const double moved =
       batch * (down.sources * across.sources * in + down.results * across.results * out);
-  const double common = filters * rows / 2 + moved * (transforms ? 1.5 + 1.5 * transforms : 1);
-  if (!transforms) return common;
-  const bool sums = s.kind == Kind::kWeightGrad;
-  const Index makings =
-      sums || filters * kLanes * s.groups > kAheadFloats ? ceil_div(rows, 256) : 1;
-  const double searched = sums ? 0 : batch * s.source.pixels / (s.down.step * s.across.step);
-  return common + kPerFilter * filters * makings + kPerSearchedPixel * searched + kPerCall;
+  if (!transforms) return filters * rows / 2 + moved;
+  const double common = filters * rows / 2 + kPerMoved * moved + kPerCall;
+  if (s.kind == Kind::kWeightGrad) return common + kPerFolded * filters * ceil_div(rows, 256);
+  const bool shared = are_shared(filters * kLanes * s.groups, rows);
+  const Index makings = shared || rows < 96 ? 1 : most(2, ceil_div(rows, 144));
+  const double searched = batch * s.source.pixels / (s.down.step * s.across.step);
+  return common + kPerFilter * filters * makings + kPerSearchedPixel * searched;
 }
 
 Tiles cheapest_tiles(const Shape& s) {
@@ -86,12 +93,12 @@ Tiles cheapest_tiles(const Shape& s) {
     const TiledAxis axis{k % 2 ? s.across : s.down, kTiles + k / 2};
     if (axis.is_possible()) costs[k % 2][k / 2] = AxisCost(axis);
   }
-  double lowest = cost(s, costs[0][0], costs[1][0], 0);
+  double lowest = cost(s, costs[0][0], costs[1][0], false);
   for (int k = 1; k < kKinds * kKinds; ++k) {
     const int i = k / kKinds, j = k % kKinds;
     if (!costs[0][i].products || !costs[1][j].products) continue;
     if (kTiles[i].points * kTiles[j].points > kMostPoints) continue;
-    const double estimate = cost(s, costs[0][i], costs[1][j], (i > 0) + (j > 0));
+    const double estimate = cost(s, costs[0][i], costs[1][j], true);
     if (estimate < lowest) lowest = estimate, best = {kTiles + i, kTiles + j};
   }
   return best;
@@ -161,6 +168,7 @@ struct Tiling : Shape {
   Index filter_floats() const { return groups * panels * slices * matrices * matrix; }
   Index rows() const { return samples * lines * columns; }
   Index all_rows() const { return c.batch * down.tiles * across.tiles; }
+  bool shares_filters() const { return are_shared(filter_floats(), all_rows()); }
 
   Span slice_of(Index group, Index index) const {
     return {group * inputs + index * slice, part(index, slice, inputs).count};
@@ -222,8 +230,18 @@ struct Tiling : Shape {
     if (filter_floats() > kAheadFloats)
       return least(direct ? 384 : 144, most(kFewest, kMostFloats / per_row));
     if (kind == Kind::kWeightGrad) return least(96, most(kFewest, kInL2 / (per_channel * slice)));
+    if (!shares_filters()) return all_rows() < 96 ? 96 : least(144, ceil_div(all_rows(), 2));
     const Index sheet = result.planar * points * panel * phases.size();
     return least(192, most(direct ? 96 : kFewest, kInL2 / (per_row + sheet)));
+  }
+
+  // A few blocks should be a power of two, so that threads get equal shares.
+  Index evenly_shared(Index rows) const {
+    const Index count = ceil_div(all_rows(), rows);
+    if (count >= 16 || groups > 1 || kind == Kind::kWeightGrad) return rows;
+    Index power = 1;
+    while (power < count) power *= 2;
+    return ceil_div(all_rows(), power);
   }
 
   void size_blocks() {
@@ -234,7 +252,7 @@ struct Tiling : Shape {
     const auto even = [](Index total, Index wanted, Index unit) {
       return least(total, round_up(ceil_div(total, ceil_div(total, most(1, wanted))), unit));
     };
-    const Index wanted = wanted_rows(), low = shortest(down, 2);
+    const Index wanted = evenly_shared(wanted_rows()), low = shortest(down, 2);
     columns = even(across.tiles, most(shortest(across, 4), wanted / low), across.gap);
     lines = even(down.tiles, most(low, wanted / columns), down.gap);
     samples = even(c.batch, wanted / (down.tiles * across.tiles), 1);

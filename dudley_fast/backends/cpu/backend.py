@@ -95,11 +95,11 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         sizes = batch, height, width, *geometry.output_size((height, width))
         return self.extension.Conv(*sizes, *geometry[:-1], planar_input, planar_output)
 
-    def needs(self, geometry: Geometry, shape: Sequence[int]) -> Needs:
-        return Needs._make(self.kernels.needs(self.described(geometry, shape)))
+    def needs(self, geometry: Geometry, shape: Sequence[int], planar: bool = False) -> Needs:
+        return Needs._make(self.kernels.needs(self.described(geometry, shape, planar)))
 
-    def serves_on(self, geometry: Geometry, shape: Sequence[int]) -> bool:
-        needs = self.needs(geometry, shape)
+    def serves_on(self, geometry: Geometry, shape: Sequence[int], planar: bool = True) -> bool:
+        needs = self.needs(geometry, shape, planar)
         return needs.wins or (self.forced and needs.method is not None)
 
     def usually_serves(self, geometry: Geometry) -> bool:
@@ -111,7 +111,9 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
 
     def for_plan(self, sizes: Sizes) -> Backend:
         pairs = zip(sizes.geometries, sizes.conv_inputs, strict=True)
-        served = {geometry for geometry, shape in pairs if self.serves_on(geometry, shape)}
+        # Between other layers, the kernels' epilogues gain as much as reading NCHW in place does.
+        planar = sizes.planar_input or len(sizes.geometries) > 1
+        served = {each for each, shape in pairs if self.serves_on(each, shape, planar)}
         if not served:
             return aten.AtenBackend().for_plan(sizes)
         if served == set(filter(self.serves, sizes.geometries)):
