@@ -20,7 +20,7 @@ from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
 from .backends import backend_for, forced_name
 from .binding import Binding, Bindings
 from .layout import as_images, from_images, image_size, looks_planar, memory_format
-from .plan.plans import Output, Plan, plan_of
+from .plan.plans import Plan
 from .plan.steps import ConvStep, UpsamplingStep
 from .specs import Epilogue, Layer, Normalisation
 
@@ -234,15 +234,11 @@ def run_trunk(
             checks.operands(x, block.layer, casts)
         if not (checks.in_plain_memory(tensors) and checks.suit_trunk(x, blocks)):
             return reference.upsample(x, blocks, updates_statistics=True)
-        binding = FORWARD_PASSES.add(
-            key, tensors, trunk if trunk.is_worth_it(len(x), blocks) else None
-        )
-    if binding.work is None:
-        blocks = Trunk(steps, backend_for(x), planar, records).blocks(*tensors)
-        for step, (layer, _, norm) in zip(steps, blocks, strict=True):
-            conv = ConvStep(step.geometry, None, False, False, step.output_padding)
-            output = Output(0, planar=planar and norm is None, any_format=norm is not None)
-            plan = plan_of((conv,), (output,), from_outside=False)
+        work = trunk if trunk.is_worth_it(len(x), blocks) else (trunk, trunk.plans())
+        binding = FORWARD_PASSES.add(key, tensors, work)
+    if type(binding.work) is tuple:
+        trunk, plans = binding.work
+        for plan, (layer, _, norm) in zip(plans, trunk.blocks(*tensors), strict=True):
             (x,) = run_plan(plan, x, [layer.v])
             x = x if norm is None else run_norm(x, norm, planar=None, written=False)
         return x

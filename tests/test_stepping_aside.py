@@ -89,3 +89,23 @@ def test_a_normalised_model_runs_as_in_eager(norm, layout):
         for out, model in ((y, fast), (truth, twin))
     )
     torch.testing.assert_close(found, truths, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ((24, 32, 3, 1, (4, 1), (4, 1)), (8, 24, 16, 64)),
+        ((8, 34, 3, 1, (2, 1), (2, 1), 2), (1, 8, 5, 31)),
+        ((64, 32, (1, 7), 2, (0, 15), (1, 5)), (8, 64, 1, 64)),
+        ((34, 64, (1, 11), 3, (0, 20), (1, 4)), (8, 34, 1, 129)),
+    ],
+)
+def test_weight_gradients_that_onednn_gets_wrong_are_right(options, shape, dtype):
+    layer = df.WNConv2d(*options)
+    x, twin = torch.randn(shape).to(memory_format=torch.channels_last), copied(layer).double()
+    with torch.autocast("cpu", dtype, dtype != torch.float32):
+        y = layer(x)
+    dy = torch.randn_like(y)
+    truths = plain.grads(twin(x.double()), twin.parameters(), dy.double())
+    plain.assert_close(plain.grads(y, layer.parameters(), dy), truths, 0.02)

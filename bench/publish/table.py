@@ -5,9 +5,10 @@ from typing import Any
 from ..markdown import markdown
 from ..racing.variants import OURS, best_peer
 from .host import host_tables
+from .launches import launch_tables
 from .layers import WORST_SHOWN, layer_tables
 
-SECTIONS = "benchmarks", "layers", "host"
+SECTIONS = "benchmarks", "layers", "host", "launches"
 LEGEND = (
     "ms: the median of interleaved rounds. x best: against the fastest PyTorch variant.\n"
     "matmul: eager's FLOPs over this time, as a share of a large matrix product's measured rate."
@@ -67,5 +68,6 @@ def results_tables(results: dict[str, Any], worst: int = WORST_SHOWN) -> str:
         *benchmark_tables(results["benchmarks"]),
         *layer_tables(results.get("layers", []), worst),
         *host_tables(results.get("host", [])),
+        *launch_tables(results.get("launches", [])),
     ]
     return "\n\n".join([heading(results["environment"]), *tables])

@@ -59,6 +59,11 @@ class Layer(NamedTuple):
         positions = self.sides if self.transposed else self.output_shape[2:]
         return self.batch * math.prod(positions) * self.weights
 
+    @property
+    def crashes_torch_in_bf16(self) -> bool:
+        """In oneDNN's channels-last weight gradient, which the peers take."""
+        return len(self.sides) == 2 and self.dilation[0] > 1 and self.inputs % 16 > 0
+
     def __str__(self) -> str:
         def joined(sizes: Ints) -> str:
             return "x".join(map(str, sizes))

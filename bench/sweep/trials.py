@@ -68,6 +68,8 @@ def matching(seed: int, numbers: Collection[int], allowed: dict[str, list[str]])
         layer = draw_layer(random, kind, size)
         norm = random.choice(("hook", "parametrization", None, None))
         ways = [random.choice(allowed[axis]) for axis in ("interface", "order", "precision")]
+        if ways[2] == "bf16" and layer.crashes_torch_in_bf16:
+            continue
         if (layout := AXES["format"][layer.channels_last]) in allowed["format"]:
             # Of torch's two weight norms, the hook takes the host less time.
             norm = norm if ways[0] == "accelerate" else "hook"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _torch, reference
 from ..backends.aten.backend import AtenBackend
+from ..backends.aten.convs import trips_onednn
 from ..layout import memory_format
 from ..plan.steps import SOURCE, ConvStep
 from .passes import Passes, layers_of
@@ -41,6 +42,8 @@ def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records
         if layer.v.ndim != x.ndim or step.geometry.may_miss_input(passes.input_size(k)):
             return False
         if records and any(step.output_padding or ()):  # torch's third derivative raises
+            return False
+        if records and trips_onednn(step.geometry, x):
             return False
         if layer.g is not None and not suits_fused_norm(layer.v, layer.g):
             return False

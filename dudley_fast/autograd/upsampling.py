@@ -16,7 +16,8 @@ from ..backends import Backend
 from ..binding import Binding
 from ..layout import looks_planar
 from ..plan.normalisation import NormStep
-from ..plan.steps import UpsamplingStep
+from ..plan.plans import Output, Plan, plan_of
+from ..plan.steps import ConvStep, UpsamplingStep
 from ..specs import Epilogue, Layer, Normalisation, Upsampler
 from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
 from .saved import bound_backward, keep, opened, recalled
@@ -55,6 +56,15 @@ class Trunk:
     def is_worth_it(self, batch: int, blocks: Sequence[Upsampler]) -> bool:
         values = sum(layer.geometry.in_channels * math.prod(size) for layer, size, _ in blocks[:-1])
         return self.backend.waits_on_launches or batch * values <= MOST_VALUES_AS_ONE
+
+    def plans(self) -> list[Plan]:
+        """One for each conv, to run it layer by layer."""
+        inner, last = Output(0, planar=False, any_format=True), Output(0, planar=self.planar)
+        outputs = [inner] * (len(self.steps) - 1) + [last]
+        return [
+            plan_of((ConvStep(geometry, None, False, False, extra),), (output,), from_outside=False)
+            for (geometry, extra, *_), output in zip(self.steps, outputs, strict=True)
+        ]
 
     def __call__(self, *operands: Tensor) -> tuple[Any, list[Any]]:
         backend, blocks, y, stages = self.backend, self.blocks(*operands), operands[0], []

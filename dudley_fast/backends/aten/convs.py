@@ -128,12 +128,30 @@ def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
     return taps[:, :, : geometry.kernel_h, : geometry.kernel_w].transpose(0, 1)
 
 
+def trips_onednn(geometry: Geometry, like: Tensor) -> bool:
+    """Whether its weight gradient can be wrong, or in half precision crash the process."""
+    return like.is_cpu and (needs_float32(geometry, like) or needs_padded_input(geometry))
+
+
+def needs_float32(geometry: Geometry, like: Tensor) -> bool:
+    is_ragged = geometry.group_inputs % 16 > 0 or geometry.group_outputs % 16 > 0
+    return like.itemsize == 2 and geometry.dilation_h > 1 and is_ragged
+
+
+def needs_padded_input(geometry: Geometry) -> bool:
+    return min(geometry.dilation_w, geometry.stride_w) > 1 and geometry.pad_w > 0
+
+
 def weight_grad(
     x: Tensor, dy: Tensor, geometry: Geometry, with_bias: bool = False, planar: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """With the bias's gradient, if that is wanted and comes with the same call."""
     if is_matrix_product(geometry, image_size(x), x):
         return from_rows(as_rows(dy, planar).T @ as_rows(x, planar), geometry.kernel, planar), None
+    if x.is_cpu and needs_float32(geometry, x):
+        x, dy = x.float(), dy.float()
+    if x.is_cpu and needs_padded_input(geometry):
+        x, geometry = F.pad(x, (geometry.pad_w,) * 2), geometry._replace(pad_w=0)
     on_few_pixels = geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x)
     if x.is_cpu and not planar and on_few_pixels:
         return weight_grad_as_conv(x, dy, geometry), None
