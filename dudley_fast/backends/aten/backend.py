@@ -68,6 +68,13 @@ def finish(values: Tensor, epilogue: Epilogue, planar: bool = False) -> Result:
     return Result(out, mask, planar_copy=copy, kept_sum=kept_sum)
 
 
+def without_plain_bias(epilogue: Epilogue, dtype: torch.dtype) -> tuple[Tensor | None, Epilogue]:
+    """A bias that torch's conv can add, and the rest."""
+    if epilogue.bias is None or epilogue.sample_scale is not None:
+        return None, epilogue
+    return epilogue.bias.to(dtype), epilogue._replace(bias=None)
+
+
 def planar_copy(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
@@ -149,9 +156,7 @@ class AtenBackend:
         if isinstance(filters, ScaledLater):
             values = convs.conv(x, filters.v, None, geometry, self.planar).mul_(filters.scales)
             return finish(values, epilogue, self.planar)
-        bias = None
-        if epilogue.bias is not None and epilogue.sample_scale is None:
-            bias, epilogue = epilogue.bias.to(x.dtype), epilogue._replace(bias=None)
+        bias, epilogue = without_plain_bias(epilogue, x.dtype)
         return finish(convs.conv(x, filters, bias, geometry, self.planar), epilogue, self.planar)
 
     def input_grad(
@@ -159,8 +164,8 @@ class AtenBackend:
     ) -> Result:
         if isinstance(filters, ScaledLater):
             dy, filters = dy * filters.scales, filters.v
-        if epilogue.bias is not None and epilogue.sample_scale is None:
-            bias, epilogue = epilogue.bias.to(dy.dtype), epilogue._replace(bias=None)
+        bias, epilogue = without_plain_bias(epilogue, dy.dtype)
+        if bias is not None:
             values = convs.transposed_conv(dy, filters, bias, geometry, size, self.planar)
         else:
             values = convs.input_grad(dy, filters, geometry, size, self.planar)
