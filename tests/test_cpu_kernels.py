@@ -226,9 +226,9 @@ def test_the_critic_step_transforms_the_filters_it_reuses_once(monkeypatch):
     forget_bindings()
     monkeypatch.setattr(backend, "kernels", Counting())
     scores, r1 = df.scores_and_r1(df.models.dudley_critic(), torch.randn(32, 3, 64, 64))
-    assert calls["transform_filters"] == 2
+    assert calls["transform_filters"] == 1
     (scores.sum() + r1.sum()).backward()
-    assert calls["transform_filters"] == 2
+    assert calls["transform_filters"] == 1
     assert (calls["forward"], calls["input_grad"], calls["weight_grad"]) == (13, 7, 7)
 
 

@@ -166,7 +166,9 @@ def odd_shapes(gpu, dtype):
     shapes.append((Geometry(32, 64, 4, 4, 2, 2, 1, 1), (1100, 32, 256, 256)))  # 64-bit offsets
     for geometry, shape in shapes:
         layer = cases.layer_for(geometry, negative_slope=0.2).to("meta", dtype)
-        layer(torch.empty(shape, device="meta", dtype=dtype, requires_grad=True)).sum().backward()
+        x = torch.empty(shape, device="meta", dtype=dtype, requires_grad=True)
+        layer(x).sum().backward()
+        sum(each.sum() for each in plain.scores_and_r1(layer, x)).backward()  # two pairs at once
     scores = torch.empty(5, device="meta", dtype=dtype, requires_grad=True)
     for bound in ("tanh", "softplus", None):
         df.functional.critic_loss(scores, scores, bound=bound, norm="l2").loss.backward()

@@ -44,7 +44,7 @@ def winograd_shape(dice):
     channels = [groups * dice.choice((16, 21, 32, 45, 136 // groups)) for _ in range(2)]
     padding = [dice.choice((0, 1, 1, 2)) * d * (k - 1) // 2 for k, _, d in axes]
     geometry = Geometry(*channels, *kernel, *stride, *padding, *dilation, groups)
-    return geometry, (dice.randint(1, 5), channels[0], *size)
+    return geometry, (dice.choice((1, 2, 3, 5, 13)), channels[0], *size)
 
 
 def thin_shape(dice, mirrored=False):

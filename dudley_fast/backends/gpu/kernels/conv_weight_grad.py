@@ -89,9 +89,10 @@ def conv_weight_grad_kernel(
     in_h, in_w, out_h = widen(in_h, WIDE), widen(in_w, WIDE), widen(out_h, WIDE)
     strip, group, first = locate_tile(G.out_channels, G.groups, T.columns, WIDE)
     part, job = strip // JOBS, strip % JOBS
-    is_first = part < splits
-    split = tl.where(is_first, part, part - splits)
-    x, dy = tl.where(is_first, x, second_x), tl.where(is_first, dy, second_dy)
+    split, is_first = part, part < splits
+    if second_x is not None:
+        split = tl.where(is_first, part, part - splits)
+        x, dy = tl.where(is_first, x, second_x), tl.where(is_first, dy, second_dy)
     column = first + tl.arange(0, T.columns)
     channel = group * WIDTH + column
     pixels = out_h * out_w
@@ -174,7 +175,7 @@ def conv_weight_grad(
 ) -> PartialGrads:
     x, dy, pairs = readable(x), channels_last(dy), 1 if also is None else 2
     planar, product = not is_channels_last(x), weight_grad_product(dy, geometry)
-    second = (x, dy) if also is None else (laid_out(also[0], planar), channels_last(also[1]))
+    second = (None, None) if also is None else (laid_out(also[0], planar), channels_last(also[1]))
     length = split_length(product, tile, with_bias, pairs)
     splits = ceil_div(product.depth, length)
     shape = (pairs * splits, geometry.out_channels, *geometry.kernel, geometry.group_inputs)
