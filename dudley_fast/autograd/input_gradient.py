@@ -15,6 +15,7 @@ from .. import _torch
 from ..binding import Saved
 from ..layout import as_images
 from ..specs import Pair
+from .eager import leaves_to_eager
 from .engine import Grads, spread, will_use, without_autocast
 from .handover import Handover
 from .passes import Passes, Tensors
@@ -93,7 +94,8 @@ def recorded_input_gradient(
     ]
     apply = apply_general if unit_dtype is None else apply_linearised
     handover = None
-    if unit_dtype is None:
+    # PyTorch's convs take a call for each pair anyway, so waiting would only hold memory.
+    if unit_dtype is None and not leaves_to_eager(source.passes.backend, given[0]):
         handover = source.handover = source.handover or Handover(source)
     results = apply((source, saved, outcome, steps, handover), *given, *parameters)
     return results[0] if unit_dtype is None else results
