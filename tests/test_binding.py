@@ -27,7 +27,7 @@ from .support import cases, critics, malformed, plain
 
 pytestmark = pytest.mark.usefixtures("in_functions")
 
-WARM = 4  # calls until a pass, and those after it, are all replayed
+WARM = 3  # calls until a pass, and those after it, are all replayed
 ANOTHER = torch.ones(())
 
 
@@ -44,11 +44,11 @@ def unbound(monkeypatch):
     return counts
 
 
-def assert_replayed_alike(step, draw, unbound):
+def assert_replayed_alike(step, draw, unbound, hands_over=False):
     """Warms `step` up on other values, and compares it with its first call, bit for bit."""
     x = draw()
     first = step(x)
-    for _ in range(WARM):
+    for _ in range(WARM + hands_over):  # a pass that is handed pairs follows their maker
         step(draw())
     unbound.clear()
     again = step(x)
@@ -68,6 +68,7 @@ def test_drawn_critics(seed, backend, loss_of, unbound):
             lambda x: malformed.step(df, loss_of, model, x),
             lambda: torch.randn_like(x).requires_grad_(),
             unbound,
+            hands_over=loss_of is malformed.double_backward,
         )
 
 
@@ -97,14 +98,16 @@ def test_the_same_on_the_gpu_kernels(device, native, launches, unbound):
 
 
 @pytest.mark.parametrize(
-    "middle", [lambda m, x: x + m.conv(x).relu(), lambda m, x: m.conv(x).tanh()]
+    ("middle", "is_smooth"),
+    [(lambda m, x: x + m.conv(x).relu(), False), (lambda m, x: m.conv(x).tanh(), True)],
 )
-def test_captured_critics(middle, unbound):
+def test_captured_critics(middle, is_smooth, unbound):
     model = df.accelerate(critics.Around(middle))
     assert_replayed_alike(
         lambda x: malformed.step(df, malformed.penalised, model, x),
         lambda: torch.randn(3, 3, 8, 8, requires_grad=True),
         unbound,
+        hands_over=is_smooth,
     )
 
 
