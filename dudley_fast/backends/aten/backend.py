@@ -181,9 +181,7 @@ class AtenBackend:
         also: Pair | None = None,
     ) -> PartialGrads:
         along = with_bias and sample_scale is None
-        weight, bias = convs.weight_grad(x, dy, geometry, along, self.planar)
-        if also is not None:
-            weight.add_(convs.weight_grad(*also, geometry, False, self.planar)[0])
+        weight, bias = convs.weight_grad(x, dy, geometry, along, self.planar, also)
         if with_bias and bias is None:
             return PartialGrads(weight[None], bias_grad(dy, sample_scale))
         return PartialGrads(weight[None], None if bias is None else bias[None])

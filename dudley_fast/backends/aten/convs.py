@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...layout import blank_images, channels_last, image_size, memory_format
 from ...plan.geometry import Geometry, Size
+from ...specs import Pair
 
 
 def dense(x: Tensor, planar: bool) -> Tensor:
@@ -143,9 +144,17 @@ def needs_padded_input(geometry: Geometry) -> bool:
 
 
 def weight_grad(
-    x: Tensor, dy: Tensor, geometry: Geometry, with_bias: bool = False, planar: bool = False
+    x: Tensor,
+    dy: Tensor,
+    geometry: Geometry,
+    with_bias: bool = False,
+    planar: bool = False,
+    also: Pair | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """With the bias's gradient, if that is wanted and comes with the same call."""
+    if also is not None:
+        weight, bias = weight_grad(x, dy, geometry, with_bias, planar)
+        return weight.add_(weight_grad(*also, geometry, False, planar)[0]), bias
     if is_matrix_product(geometry, image_size(x), x):
         return from_rows(as_rows(dy, planar).T @ as_rows(x, planar), geometry.kernel, planar), None
     if x.is_cpu and needs_float32(geometry, x):

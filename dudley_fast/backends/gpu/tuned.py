@@ -171,9 +171,7 @@ class TunedBackend(TritonBackend):
         tile: Tile | None = None,
     ) -> PartialGrads:
         def on_cudnn() -> PartialGrads:
-            weight = channels_last(convs.weight_grad(x, dy, geometry)[0])
-            if also is not None:
-                weight.add_(convs.weight_grad(*also, geometry)[0])
+            weight = channels_last(convs.weight_grad(x, dy, geometry, also=also)[0])
             return PartialGrads(weight[None], bias_grad(dy, sample_scale) if with_bias else None)
 
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale, also)
