@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import _torch
 from .layout import is_channels_last, span_in_bytes
 from .plan.geometry import Geometry, Size
+from .plan.resampling import Resampling
 from .plan.steps import ConvStep
 from .specs import Bound, Layer, Norm, Normalisation, Objective, Upsampler
 
@@ -174,6 +175,13 @@ def conv_input(channels: int, size: Size, step: ConvStep) -> None:
         )
     if geometry.is_linear and not geometry.covers(size):
         raise ValueError(f"a linear layer must cover its input of size {size}")
+
+
+def taps(value: Tensor, blur: Resampling, channels: int, x: Tensor) -> None:
+    same_device("the blur's filter", value, "x", x)
+    count = blur.rows.taps * blur.columns.taps
+    if value.numel() not in (count, channels * count):
+        raise ValueError(f"a blur must have {count} taps, not shape {tuple(value.shape)}")
 
 
 def is_input_gradient(step: ConvStep) -> bool:

@@ -1,5 +1,7 @@
 """A custom module whose graph is one chain gets what a Sequential does, if Python cannot tell."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,3 +118,15 @@ def test_our_own_one_dimensional_layers_make_a_chain():
     ours = df.scores_and_r1(fast, x)
     assert "ScoresAndR1" in cases.graph_nodes(ours[1])
     plain.assert_close(ours, plain.scores_and_r1(twin, x))
+
+
+def test_residual_blocks_with_blurs_are_one_chain():
+    fast = cases.shaken(df.models.stylegan2_critic(32, 3, 2, 4)).double()
+    twin, x = df.restore(copy.deepcopy(fast)), torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    found = []
+    for model, library in (twin, plain), (fast, df):
+        scores, r1 = library.scores_and_r1(model, x.requires_grad_())
+        loss = scores.sin().sum() + r1.sum()
+        found.append([scores, r1, *plain.grads(loss, [x, *model.parameters()], retain_graph=True)])
+    plain.assert_close(*found)
+    assert "ScoresAndR1" in cases.graph_nodes(loss)

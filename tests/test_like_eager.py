@@ -1,5 +1,7 @@
 """Where eager selects, so do we, and what runs in eager runs here."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -271,3 +273,13 @@ def test_fold_on_a_pruned_layer(name):
     folded = df.fold(model)
     assert not any(isinstance(module, df.WNConv2d) for module in folded.modules())
     plain.assert_close([folded(x)], [model(x)], 1e-5)
+
+
+def test_the_input_of_a_relu_may_change_before_the_backward_pass():
+    twin = nn.Sequential(nn.ReLU(), nn.Conv2d(16, 16, 3, 1, 1))
+    source, found = torch.randn(2, 16, 5, 5, requires_grad=True), []
+    for model in df.accelerate(copy.deepcopy(twin)), twin:
+        x = source * 2
+        x += model(x)
+        found.append(plain.grads(x.square().sum(), [source, *model.parameters()]))
+    plain.assert_close(*found, 1e-4)

@@ -17,7 +17,8 @@ from ..backends.aten.backend import AtenBackend
 from ..backends.aten.convs import trips_onednn
 from ..layout import memory_format
 from ..plan.steps import SOURCE, ConvStep
-from .passes import Passes, layers_of
+from .passes import Passes, layers_of, taps_of
+from .resampling import resample
 from .sharding import may_be_sharded
 from .walking import walked
 
@@ -34,7 +35,7 @@ def leaves_to_eager(backend: object, x: Tensor) -> bool:
 
 def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records: bool) -> bool:
     backend: Any = passes.backend
-    steps, shapes = passes.plan.steps, passes.shapes
+    steps = passes.plan.steps
     if not leaves_to_eager(backend, x) or not (backend.planar or len(steps) == 1):
         return False
     for k, (step, layer) in enumerate(zip(steps, layers_of(passes.plan, parameters), strict=True)):
@@ -48,7 +49,8 @@ def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records
         if layer.g is not None and not suits_fused_norm(layer.v, layer.g):
             return False
     work = sum(
-        math.prod(shapes[k + (not step.transposed)]) * step.geometry.filter_length
+        math.prod(passes.read_shapes[k] if step.transposed else passes.shapes[k + 1])
+        * step.geometry.filter_length
         for k, step in enumerate(steps)
     )
     has_few_groups = all(step.geometry.groups <= MOST_GROUPS for step in steps)
@@ -114,6 +116,12 @@ class EagerCalls:
             for o in plan.outputs
         ]
 
+    def read(self, parameters: Sequence[Tensor], k: int, x: Tensor) -> Tensor:
+        if (blur := self.plan.steps[k].blur) is None:
+            return x
+        taps = taps_of(self.plan, k, parameters, x.dtype).clone()  # as in `Passes.copied_taps`
+        return resample(x, taps, blur, planar=True)
+
     def affine(self, parameters: Sequence[Tensor], k: int, x: Tensor) -> Tensor:
         step, (product, options) = self.plan.steps[k], self.products[k]
         v, *others = parameters[self.plan.places[k]]
@@ -125,7 +133,8 @@ class EagerCalls:
         return activated(z, self.plan.slopes[k], k in self.keeps_its_input)
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        results = walked(self.plan, x, partial(self.affine, parameters), self.activated)
+        read, affine = partial(self.read, parameters), partial(self.affine, parameters)
+        results = walked(self.plan, x, read, affine, self.activated)
         return tuple(
             [
                 results[k] if layout is None else results[k].contiguous(memory_format=layout)

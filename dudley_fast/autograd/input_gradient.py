@@ -61,9 +61,9 @@ def tangent(
     shapes, reached = dict(returned), [k for k in wanted if k < len(deltas)]
     highest = max([0, *reached, *(k + 1 for k in shapes)])
     tangents, partials, pairs = [], {}, list[Pair | None]([None] * len(deltas))
-    for k, entering in passes.tangents(prepared, masks, as_images(u), c, highest):
+    for k, result, entering in passes.tangents(prepared, masks, as_images(u), c, highest):
         if k - 1 in shapes:
-            tangents.append(entering.reshape(shapes[k - 1]).detach())
+            tangents.append(result.reshape(shapes[k - 1]).detach())
         if k in reached and hands_over:
             pairs[k] = entering, deltas[k]
         elif k in reached:

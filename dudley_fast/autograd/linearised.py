@@ -12,6 +12,7 @@ is never walked again.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from .input_gradient import recorded_input_gradient
 from .loss_scale import LossScale
 from .passes import Passes, layers_of
 from .saved import Parameters, restored, save
-from .walking import walked
+from .walking import stock_blur, walked
 
 
 def linearised_call(
@@ -99,7 +100,7 @@ def stock_open_results(
     def activated(k: int, z: Tensor) -> Tensor:
         return z if plan.slopes[k] is None else Rectify.apply(z, plan.slopes[k], True)
 
-    return walked(plan, images, affine, activated)
+    return walked(plan, images, partial(stock_blur, plan, parameters), affine, activated)
 
 
 class Linearised(Function):
@@ -135,13 +136,9 @@ class OpenForward:
 
     def __call__(self, x: Tensor, *parameters: Tensor) -> tuple[Any, list[Any]]:
         passes, layers = self.passes, layers_of(self.passes.plan, parameters)
-        prepared = passes.for_tangent(layers, passes.filters(layers, source_learns=False))
+        prepared = passes.for_tangent(layers, passes.filters(parameters, source_learns=False))
         outputs, masks, _ = passes.forward(layers, prepared[0], as_images(x), True, False)
-        return outputs, [
-            prepared,
-            [parameters[at] for at in passes.plan.plain_weight_places],
-            masks,
-        ]
+        return outputs, [prepared, passes.plain_weights(parameters, prepared[0]), masks]
 
 
 class OpenStack(Function):

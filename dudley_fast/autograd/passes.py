@@ -6,20 +6,24 @@
     tangent           u_l = m_l (W_l u_(l-1) + c b_l), the derivative of the deltas' pass
     weight gradients  wgrad(a_(l-1), delta_l) for a loss, wgrad(u_(l-1), delta_l) for a penalty
 
+A step may blur what it reads. A shortcut reads an earlier a_j, and adds a_(l-1) to its sum.
 Every Function is made of these, and so is every way to take R1.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import checks, reference
 from ..backends import Backend
 from ..backends.interface import Filters
-from ..layout import as_images, from_images, looks_planar
+from ..layout import as_images, from_images, image_size, looks_planar
 from ..plan.geometry import Size
 from ..plan.plans import Output, Plan, Sizes
+from ..plan.resampling import Resampling
 from ..plan.steps import SOURCE
 from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
 from .engine import will_use
@@ -27,6 +31,7 @@ from .saved import changed_parameter
 
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
 Partials = tuple[PartialGrads, Tensor | None]  # and the bias's gradient, if it is not among them
+Held = dict[int, Tensor]  # earlier values, by the step that will read or add each
 
 
 def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
@@ -36,6 +41,12 @@ def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
         g, bias = others[0] if step.normed else None, others[-1] if step.biased else None
         layers.append(Layer(step.geometry, step.slope, v, g, bias, step.gains))
     return layers
+
+
+def taps_of(plan: Plan, k: int, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Those of step `k`'s blur, which are among the last of `tensors`."""
+    blur: Any = plan.steps[k].blur
+    return tensors[plan.taps_places[k]].to(dtype).reshape(-1, 1, blur.rows.taps, blur.columns.taps)
 
 
 def mark_of(parameter: Tensor) -> tuple[Any, ...]:
@@ -55,21 +66,31 @@ class Passes:
         learns = (any(each.requires_grad for each in parameters[at]) for at in plan.places)
         self.learning_steps = tuple(k for k, it_does in enumerate(learns) if it_does)
         self.is_frozen = [not parameters[at.start].requires_grad for at in plan.places]
-        self.shapes: list[tuple[int, ...]] = [tuple(images.shape)]  # each step's input, and more
-        for k, step in enumerate(plan.steps):
-            checks.conv_input(self.shapes[k][1], self.input_size(k), step)
-            self.shapes.append((len(x), step.out_channels, *step.output_size(self.input_size(k))))
-            if step.residual is not None and self.shapes[step.residual + 1] != self.shapes[-1]:
-                shapes = self.shapes[step.residual + 1], self.shapes[-1]
-                raise RuntimeError(f"a residual sum's terms must have one shape, not {shapes}")
+        # The images of the source and of each step's result, and those that each conv reads.
+        self.shapes: list[tuple[int, ...]] = [tuple(images.shape)]
+        self.read_shapes: list[tuple[int, ...]] = []
+        for k, (read, made) in enumerate(plan.sizes(image_size(images))):
+            self.read_shapes.append((*self.shapes[plan.sources[k] + 1][:2], *read))
+            self.shapes.append((len(x), plan.steps[k].out_channels, *made))
+            self.check_step(k, x, parameters)
         sizes = Sizes(
             tuple(step.geometry for step in plan.steps),
-            tuple(self.shapes[k + step.transposed] for k, step in enumerate(plan.steps)),
+            tuple(map(self.conv_input, range(len(plan.steps)))),
             all(each.any_format or self.is_planar(each) for each in plan.outputs),
             self.planar_input,
         )
         self.backend = backend.for_plan(sizes)
         self.gives_sums = plan.outputs[-1].summed and self.backend.waits_on_launches
+
+    def check_step(self, k: int, x: Tensor, parameters: Sequence[Tensor]) -> None:
+        step, (_, channels, height, width) = self.plan.steps[k], self.read_shapes[k]
+        checks.conv_input(channels, (height, width), step)
+        if step.blur:
+            checks.taps(parameters[self.plan.taps_places[k]], step.blur, channels, x)
+        added = step.residual if step.shortcut is None else k - 1
+        if added is not None and self.shapes[added + 1] != self.shapes[k + 1]:
+            shapes = self.shapes[added + 1], self.shapes[k + 1]
+            raise RuntimeError(f"a residual sum's terms must have one shape, not {shapes}")
 
     def wanted_steps(self, edges: Sequence[Any]) -> tuple[int, ...]:
         """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
@@ -80,8 +101,18 @@ class Passes:
                 return tuple([k for k in steps if any(map(will_use, edges[places[k]]))])
         return steps
 
+    def conv_input(self, k: int) -> tuple[int, ...]:
+        """Its shape. A transposed conv's is the step's result."""
+        return self.shapes[k + 1] if self.plan.steps[k].transposed else self.read_shapes[k]
+
     def input_size(self, k: int) -> Size:
-        return self.shapes[k][2], self.shapes[k][3]
+        _, _, height, width = self.conv_input(k)
+        return height, width
+
+    def adjoint_blur(self, k: int) -> Resampling:
+        blur: Any = self.plan.steps[k].blur
+        adjoint: Resampling = blur.adjoint(self.shapes[self.plan.sources[k] + 1][2:])
+        return adjoint
 
     def is_planar(self, output: Output) -> bool:
         planar = self.planar_input if output.planar is None else output.planar
@@ -90,10 +121,10 @@ class Passes:
     def have_their_forms(self, places: Sequence[int], parameters: Sequence[Tensor]) -> bool:
         return list(map(mark_of, parameters)) == [self.marks[place] for place in places]
 
-    def filters(self, layers: Sequence[Layer], source_learns: bool | None) -> list[Filters]:
-        """`source_learns` is None where no backward pass will follow."""
+    def filters(self, parameters: Sequence[Tensor], source_learns: bool | None) -> list[Filters]:
+        """Each step's, and then any taps. `source_learns` is None if no backward pass follows."""
         # A back end takes a bias to have one value a filter.
-        pairs = zip(self.plan.steps, layers, strict=True)
+        pairs = zip(self.plan.steps, layers_of(self.plan, parameters), strict=True)
         layers = [layer._replace(bias=None) if step.transposed else layer for step, layer in pairs]
         filters = self.backend.prepare(layers, self.dtype)
         for k, layer in enumerate(layers if source_learns is not None else ()):
@@ -101,7 +132,21 @@ class Passes:
             outlives_v = (source_learns and self.plan.from_outside) or self.is_frozen[k]
             if layer.gains.weight != 1 or (outlives_v and layer.g is not None):
                 filters[k] = self.backend.lasting_filters(filters[k], layer)
-        return filters
+        return [*filters, *self.copied_taps(parameters)]
+
+    def copied_taps(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """In one launch. DDP writes to buffers between a forward pass and its backward pass."""
+        if not (places := self.plan.taps_places):
+            return []
+        given = [parameters[place].detach().flatten() for place in places.values()]
+        joined, ends = torch.cat(given).to(self.dtype), [0, *accumulate(map(len, given))]
+        parts = [joined[start:end] for start, end in pairwise(ends)]
+        return [taps_of(self.plan, k, parts, self.dtype) for k in places]
+
+    def plain_weights(self, parameters: Sequence[Tensor], filters: Sequence[Filters]) -> Tensors:
+        """To be saved, with the copies in the place of the taps."""
+        places, taps = self.plan.plain_weight_places, filters[len(self.plan.steps) :]
+        return [*(parameters[at] for at in places[: len(places) - len(taps)]), *taps]
 
     def for_tangent(
         self, layers: Sequence[Layer], filters: Sequence[Filters]
@@ -110,7 +155,9 @@ class Passes:
         shared = list(filters)
         for k, step in enumerate(self.plan.steps):
             if not step.transposed:
-                shared[k] = self.backend.shared_filters(filters[k], step.geometry, self.shapes[k])
+                shared[k] = self.backend.shared_filters(
+                    filters[k], step.geometry, self.read_shapes[k]
+                )
         return shared, [self.computed_bias(k, layer, shared) for k, layer in enumerate(layers)]
 
     def computed_bias(self, k: int, layer: Layer, filters: Sequence[Filters]) -> Tensor | None:
@@ -121,33 +168,40 @@ class Passes:
             return layer.bias * layer.gains.bias
         return self.backend.computed_bias(filters[k], layer.bias, layer.gains.bias)
 
+    def entered(self, x: Tensor) -> tuple[Tensor, Held]:
+        if (reader := self.plan.residual_readers.get(SOURCE)) is None:
+            return x, {}
+        x = self.backend.arrange(x)
+        return x, {reader: x}
+
+    def read(self, k: int, filters: Sequence[Filters], x: Tensor, held: Held) -> Tensor:
+        """What step `k`'s conv reads, where `x` is the result of the step before it."""
+        step = self.plan.steps[k]
+        if (reader := self.plan.shortcut_readers.get(k - 1)) is not None:
+            held[reader] = x
+        if step.shortcut is not None:
+            x, held[k] = held[k], x
+        return self.blurred(k, filters, x, step.blur) if step.blur else x
+
+    def blurred(self, k: int, filters: Sequence[Filters], x: Tensor, blur: Resampling) -> Tensor:
+        taps = filters[self.plan.taps_places[k]]
+        return self.backend.resample(x, taps, blur, self.backend.planar)
+
     def applied(
-        self,
-        k: int,
-        filters: Sequence[Filters],
-        x: Tensor,
-        epilogue: Epilogue,
-        sums: dict[int, Tensor],
+        self, k: int, filters: Sequence[Filters], x: Tensor, epilogue: Epilogue, held: Held
     ) -> Result:
-        """Step `k`. It takes its residual out of `sums`, and leaves its own sum if that is one."""
-        step, is_residual = self.plan.steps[k], k in self.plan.residual_readers
-        addend = None if step.residual is None else sums.pop(step.residual)
-        epilogue = epilogue._replace(addend=addend, keep_sum=is_residual and step.slope is not None)
+        """Step `k`, on what it has `read`."""
+        step, reader = self.plan.steps[k], self.plan.residual_readers.get(k)
+        keep_sum = reader is not None and step.slope is not None
+        epilogue = epilogue._replace(addend=held.pop(k, None), keep_sum=keep_sum)
         if step.transposed:
-            size = self.input_size(k + 1)
+            size = self.input_size(k)
             result = self.backend.input_grad(x, filters[k], step.geometry, size, epilogue)
         else:
             result = self.backend.conv(x, filters[k], step.geometry, epilogue)
-        if is_residual:
-            sums[k] = result.values if result.kept_sum is None else result.kept_sum
+        if reader is not None:
+            held[reader] = result.values if result.kept_sum is None else result.kept_sum
         return result
-
-    def entered(self, x: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        """The input, and the `sums` for `applied`."""
-        if SOURCE not in self.plan.residual_readers:
-            return x, {}
-        x = self.backend.arrange(x)
-        return x, {SOURCE: x}
 
     def forward(
         self,
@@ -163,23 +217,25 @@ class Passes:
         """
         returned = {output.step: output for output in self.plan.outputs}
         outputs, masks, inputs, source_mask = [], [], [], None
-        x, sums = self.entered(x)
+        x, held = self.entered(x)
         if (slope := self.plan.slopes[SOURCE]) is not None:
             x, source_mask, *_ = self.backend.activate(x, slope, keeps_masks)
         for k, layer in enumerate(layers):
+            x = self.read(k, filters, x, held)
             inputs.append(x if keeps_inputs and k in self.learning_steps else None)
             output, is_last = returned.get(k), k == len(layers) - 1
             planar = output is not None and self.is_planar(output)
+            is_saved_in_eager = not is_last and self.plan.steps[k + 1].reads_the_last_result
             epilogue = Epilogue(
                 bias=layer.bias if layer.gains.bias == 1 else self.computed_bias(k, layer, filters),
                 slope=layer.slope,
                 keep_mask=keeps_masks,
-                written=is_last and output is not None and output.written,
+                written=output is not None and output.written and not is_saved_in_eager,
                 moments=is_last and self.gives_sums,
                 planar=planar and is_last,
                 planar_copy=planar and not is_last,
             )
-            x, mask, moments, copy, _ = self.applied(k, filters, x, epilogue, sums)
+            x, mask, moments, copy, _ = self.applied(k, filters, x, epilogue, held)
             if output is not None:
                 y = x if copy is None else copy
                 # Detached, because autograd forbids writing to a view that a Function made.
@@ -198,23 +254,43 @@ class Passes:
         self, filters: Sequence[Filters], masks: Tensors, dys: Tensors, lowest: int = 0
     ) -> Iterator[tuple[int, Tensor]]:
         """Each step's, from the highest that a gradient reaches down to the `lowest`."""
-        entering, steps = self.entering(dys), self.plan.steps
-        top = max(entering)
-        delta, mask, slope = entering.pop(top), masks[top], steps[top].slope
-        if mask is None or slope is None:
-            delta = self.backend.arrange(delta)
-        else:
-            delta = self.backend.gate(delta, mask, slope)
-        residual_deltas = {steps[top].residual: delta}
-        yield top, delta
-        for k in reversed(range(lowest, top)):
-            gating = Epilogue(addend=entering.get(k), slope=steps[k].slope, mask=masks[k])
-            gating = gating._replace(late_addend=residual_deltas.pop(k, None))
-            delta = residual_deltas[steps[k].residual] = self.input_grad(
-                k + 1, filters, delta, gating
-            )
-            residual_deltas.pop(None, None)
+        entering, steps, later = self.entering(dys), self.plan.steps, dict[int, Tensor]()
+        for k in reversed(range(lowest, max(entering) + 1)):
+            delta = self.delta(k, filters, later, entering.pop(k, None), masks[k])
+            later = {j: each for j, each in later.items() if steps[j].reaches_back_past(k)}
+            later[k] = delta
             yield k, delta
+
+    def delta(
+        self,
+        k: int,
+        filters: Sequence[Filters],
+        later: Mapping[int, Tensor],
+        entering: Tensor | None,
+        mask: Tensor | None,
+        planar: bool = False,
+    ) -> Tensor:
+        """That of step `k` or the source, from the `later` steps' and any gradient `entering`."""
+        plan = self.plan
+        if (reader := plan.shortcut_readers.get(k, k)) in later:
+            entering = self.input_grad(reader, filters, later[reader], Epilogue(addend=entering))
+        late = later.get(plan.residual_readers.get(k, k))
+        ending = Epilogue(
+            addend=entering, slope=plan.slopes[k], mask=mask, late_addend=late, planar=planar
+        )
+        if k + 1 not in later:
+            assert entering is not None
+            return self.ended(entering, ending._replace(addend=None))
+        if plan.steps[k + 1].shortcut is not None:
+            return self.ended(later[k + 1], ending)
+        return self.input_grad(k + 1, filters, later[k + 1], ending)
+
+    def ended(self, dy: Tensor, ending: Epilogue) -> Tensor:
+        """A backward pass's epilogue, where no conv comes just before it."""
+        dy = dy if ending.addend is None else dy + ending.addend
+        if ending.mask is not None and ending.slope is not None:
+            dy = self.backend.gate(dy, ending.mask, ending.slope)
+        return self.backend.arrange(dy if ending.late_addend is None else dy + ending.late_addend)
 
     def all_deltas(self, filters: Sequence[Filters], masks: Tensors, dys: Tensors) -> list[Tensor]:
         return [delta for _, delta in self.deltas(filters, masks, dys)][::-1]
@@ -223,9 +299,14 @@ class Passes:
         self, k: int, filters: Sequence[Filters], delta: Tensor, epilogue: Epilogue
     ) -> Tensor:
         step, size = self.plan.steps[k], self.input_size(k)
+        fused = Epilogue() if step.blur else epilogue
         if step.transposed:
-            return self.backend.conv(delta, filters[k], step.geometry, epilogue).values
-        return self.backend.input_grad(delta, filters[k], step.geometry, size, epilogue).values
+            dx = self.backend.conv(delta, filters[k], step.geometry, fused).values
+        else:
+            dx = self.backend.input_grad(delta, filters[k], step.geometry, size, fused).values
+        if step.blur:
+            dx = self.ended(self.blurred(k, filters, dx, self.adjoint_blur(k)), epilogue)
+        return dx
 
     def source_images_grad(
         self,
@@ -235,13 +316,10 @@ class Passes:
         planar: bool,
         samples: int | None = None,
     ) -> Tensor:
-        """For the first `samples`. `deltas` has the first step's, and the residual reader's."""
-        late = deltas.get(self.plan.residual_readers.get(SOURCE, SOURCE))
-        mask, late = (None if each is None else each[:samples] for each in (masks[SOURCE], late))
-        gating = Epilogue(
-            slope=self.plan.slopes[SOURCE], mask=mask, late_addend=late, planar=planar
-        )
-        return self.input_grad(0, filters, deltas[0][:samples], gating)
+        """For the first `samples`. `deltas` has those of the steps that read the source."""
+        later = {k: deltas[k][:samples] for k in self.plan.source_readers if k in deltas}
+        mask = None if (whole := masks[SOURCE]) is None else whole[:samples]
+        return self.delta(SOURCE, filters, later, None, mask, planar)
 
     def source_grad(
         self, filters: Sequence[Filters], masks: Tensors, deltas: Mapping[int, Tensor]
@@ -273,18 +351,22 @@ class Passes:
         u: Tensor,
         c: Tensor | None,
         highest: int,
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Those of the steps' inputs, up to the `highest`. Biases need `c`."""
-        filters, biases = prepared
-        u, sums = self.entered(self.backend.arrange(u))
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Up to the `highest` step: those of the result before each, and of what its conv reads.
+
+        Biases need `c`.
+        """
+        (filters, biases), steps = prepared, self.plan.steps
+        u, held = self.entered(self.backend.arrange(u))
         if (mask := masks[SOURCE]) is not None:
             u = self.backend.gate(u, mask, self.plan.slopes[SOURCE] or 0.0)
-        yield 0, u
-        for k, step in enumerate(self.plan.steps[:highest]):
-            bias = None if c is None else biases[k]
-            epilogue = Epilogue(bias, c, slope=step.slope, mask=masks[k])
-            u = self.applied(k, filters, u, epilogue, sums).values
-            yield k + 1, u
+        for k in range(highest + 1):
+            read = self.read(k, filters, u, held) if k < len(steps) else u
+            yield k, u, read
+            if k < highest:
+                bias = None if c is None else biases[k]
+                epilogue = Epilogue(bias, c, slope=steps[k].slope, mask=masks[k])
+                u = self.applied(k, filters, read, epilogue, held).values
 
     def zero_the_biases(
         self, grads: list[Tensor | None], steps: Iterable[int], masks: Tensors, like: Tensor

@@ -15,7 +15,7 @@ from ..binding import Saved, in_plain_copy
 from ..layout import as_images, from_images
 from ..plan.steps import SOURCE
 from ..specs import Layer
-from . import primitives
+from . import primitives, resampling
 from .engine import Grads, checked_grads, differentiate_again, wanted_grads
 from .features import Features
 from .passes import Passes, Tensors, layers_of
@@ -64,10 +64,10 @@ class Primitives:
     def __init__(self, ctx: Any, layers: Sequence[Layer], filters: Any, masks: Tensors) -> None:
         passes = self.passes = ctx.passes
         self.layers = list(map(reference.with_gains_applied, layers))
-        self.masks, self.sites, self.weights = masks, [], []
+        self.filters, self.masks, self.sites, self.weights = filters, masks, [], []
         for k, (geometry, _, v, g, *_) in enumerate(self.layers):
             transposed = passes.plan.steps[k].transposed
-            size, planar = passes.input_size(k + transposed), passes.planar_input and k == 0
+            size, planar = passes.input_size(k), passes.planar_input and k == 0
             self.sites.append(Site(passes.backend, geometry, size, planar and not transposed))
             check = partial(check_parameters, passes, ctx.parameters, passes.plan.norm_places[k])
             values = partial(passes.backend.weight_of, filters[k])
@@ -79,6 +79,14 @@ class Primitives:
         slope, backend = self.passes.plan.slopes[k], self.passes.backend
         result: Tensor = Gate.apply(values, mask.detach(), slope, backend, *biases)
         return result
+
+    def blurred(self, k: int, x: Tensor, backwards: bool = False) -> Tensor:
+        passes, backend = self.passes, self.passes.backend
+        if (blur := passes.plan.steps[k].blur) is None:
+            return x
+        blur = passes.adjoint_blur(k) if backwards else blur
+        site = resampling.Site(backend, blur, x.shape, backend.planar)
+        return resampling.resampled(site, x, self.filters[passes.plan.taps_places[k]].detach())
 
     def affine(self, k: int, x: Tensor) -> Tensor:
         z, bias = self.product(k, x, self.passes.plan.steps[k].transposed), self.layers[k].bias
@@ -93,7 +101,7 @@ class Primitives:
         deltas: dict[int, Tensor] = {}
         watched = features.watched() if features else {}
         for k in reversed(range(lowest, top + 1)):
-            dy = entering[k] if k == top else self.input_grad(k + 1, deltas[k + 1])
+            dy = entering[k] if k == top else self.result_grad(k, deltas)
             dy = dy + entering[k] if k < top and k in entering else dy
             if features and k in watched:
                 dy = features.shown(watched[k], dy, entering.get(k))
@@ -102,16 +110,26 @@ class Primitives:
             )
         return deltas
 
+    def result_grad(self, k: int, deltas: dict[int, Tensor]) -> Tensor:
+        """From the steps that read or add step `k`'s result."""
+        plan, dy = self.passes.plan, deltas[k + 1]
+        dy = self.input_grad(k + 1, dy) if plan.steps[k + 1].shortcut is None else dy
+        reader = plan.shortcut_readers.get(k)
+        return dy + self.input_grad(reader, deltas[reader]) if reader in deltas else dy
+
     def with_residual(self, k: int, delta: Tensor, deltas: dict[int, Tensor]) -> Tensor:
         reader = self.passes.plan.residual_readers.get(k)
         return delta + deltas[reader] if reader in deltas else delta
 
     def source_grad(self, deltas: dict[int, Tensor]) -> Tensor:
-        dx = self.with_residual(SOURCE, self.gated(SOURCE, self.input_grad(0, deltas[0])), deltas)
+        dx = self.with_residual(
+            SOURCE, self.gated(SOURCE, self.result_grad(SOURCE, deltas)), deltas
+        )
         return dx.reshape(self.passes.source_shape)
 
     def input_grad(self, k: int, delta: Tensor) -> Tensor:
-        return self.product(k, delta, not self.passes.plan.steps[k].transposed)
+        dx = self.product(k, delta, not self.passes.plan.steps[k].transposed)
+        return self.blurred(k, dx, backwards=True)
 
     def product(self, k: int, images: Tensor, transposed: bool) -> Tensor:
         conv = primitives.input_grad if transposed else primitives.conv
@@ -137,12 +155,16 @@ def recorded_backward(
     check_parameters(passes, ctx.parameters, norms + biases)
     steps = Primitives(ctx, layers, filters, masks)
 
-    def as_it_was(k: int, z: Tensor) -> Tensor:
-        """Weight gradients need each layer's input with its old values, and with its history."""
-        y, values = steps.gated(k, z), seen[k + 1]
-        return y if values is None else WithHistory.apply(values.detach(), y)
+    inputs: dict[int, Tensor] = {}
 
-    inputs = walked(plan, as_images(x), steps.affine, as_it_was, highest)
+    def as_it_was(k: int, source: Tensor) -> Tensor:
+        """Weight gradients need each layer's input with its old values, and with its history."""
+        y, values = steps.blurred(k, source), seen[k]
+        inputs[k] = y if values is None else WithHistory.apply(values.detach(), y)
+        return inputs[k]
+
+    results = walked(plan, as_images(x), as_it_was, steps.affine, steps.gated, highest)
+    as_it_was(highest, results[plan.sources[highest] + 1])
     grads: list[Tensor | None] = [None] * plan.operand_count
     lowest = 0 if want_x else min([*wanted, *(ctx.features.watched() if ctx.features else ())])
     deltas = steps.deltas(passes.entering(dys), lowest, ctx.features)

@@ -10,7 +10,6 @@ from torch.autograd import Function
 from .. import _torch
 from ..binding import Binding, Saved
 from ..layout import as_images
-from ..plan.steps import SOURCE
 from ..specs import Pair
 from .engine import Grads, will_use, without_autocast
 from .features import Features
@@ -51,13 +50,13 @@ class Forward:
         if self.given:
             ((filters, _),) = Saved(self.given, tensors[plan.operand_count :]).trees()
         else:
-            filters = passes.filters(layers, self.source_learns)
+            filters = passes.filters(tensors, self.source_learns)
             trees += [(filters, ())] if records or self.shares else []
         images = as_images(x)
         outputs, masks, inputs = passes.forward(layers, filters, images, records, records)
         if records:
             inputs = [None if each is images else each for each in inputs]  # x is saved once
-            trees += [tensors[at] for at in plan.plain_weight_places], masks, (x, inputs)
+            trees += passes.plain_weights(tensors, filters), masks, (x, inputs)
         return outputs, trees
 
 
@@ -81,7 +80,7 @@ def backward(
         if k in wanted:
             own = as_images(x) if inputs[k] is None else inputs[k], delta
             partials[k] = passes.weight_grad(k, own, True, also=pairs.pop(k, None))
-        if k == 0 or passes.plan.steps[k].residual == SOURCE:
+        if k in passes.plan.source_readers:
             for_source[k] = delta
     dx = passes.source_grad(filters, masks, for_source) if want_x else None
     partials |= {k: passes.weight_grad(k, pair, False) for k, pair in pairs.items()}

@@ -36,7 +36,7 @@ class ScoresWithR1:
     def __call__(self, x: Tensor, *parameters: Tensor) -> tuple[Any, list[Any]]:
         passes, plan = self.passes, self.passes.plan
         layers, images = layers_of(plan, parameters), passes.backend.arrange(as_images(x))
-        filters, biases = passes.filters(layers, self.source_learns), None
+        filters, biases = passes.filters(parameters, self.source_learns), None
         if self.source_learns is not None:
             filters, biases = passes.for_tangent(layers, filters)
         (scores,), masks, _ = passes.forward(layers, filters, images, True, False)
@@ -44,7 +44,7 @@ class ScoresWithR1:
         by_step, planar = dict(enumerate(deltas)), not is_channels_last(images)
         g = passes.source_images_grad(filters, masks, by_step, planar, self.penalised)
         results = scores, passes.backend.squared_norms(g)
-        plain_weights = [parameters[at] for at in plan.plain_weight_places]
+        plain_weights = passes.plain_weights(parameters, filters)
         saved = (filters, biases), plain_weights, masks, deltas, x, g
         return results, [] if self.source_learns is None else [saved]
 
@@ -66,7 +66,7 @@ def backward(
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
         like_g = x.contiguous(memory_format=memory_format(not is_channels_last(g)))
         seed = passes.backend.tangent_seed(like_g, g, c, e)
-        for k, u in passes.tangents(prepared, masks, seed, c, max(wanted)):
+        for k, _, u in passes.tangents(prepared, masks, seed, c, max(wanted)):
             if k in wanted:
                 partials[k] = passes.weight_grad(k, (u, deltas[k]), True, c)
     return (dx, *passes.parameter_grads(wanted, partials, sources, plain_weights)), []

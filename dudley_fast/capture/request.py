@@ -93,7 +93,7 @@ def fused_report(
         "weight norm": step.normed,
         "transposed " * step.transposed + PRODUCTS[weight_ndim]: True,
         "bias": step.biased,
-        "residual": step.residual is not None,
+        "residual": (step.residual, step.shortcut) != (None, None),
         activation_name(step.slope): step.slope is not None,
         "gain": gain != 1,
     }

@@ -179,12 +179,10 @@ def joins(chain: Chain, real: Tensor) -> bool:
 @lru_cache(256)
 def multiply_adds(plan: Plan, sample_shape: tuple[int, ...]) -> int:
     *_, height, width = 1, 1, *sample_shape[1:]
-    total = 0
-    for step in plan.steps:
-        pixels, (height, width) = height * width, step.output_size((height, width))
-        pixels = pixels if step.transposed else height * width
-        total += pixels * math.prod(step.geometry.weight_shape)
-    return total
+    return sum(
+        math.prod((*(read if step.transposed else made), *step.geometry.weight_shape))
+        for step, (read, made) in zip(plan.steps, plan.sizes((height, width)), strict=True)
+    )
 
 
 def finished(started: Any, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from .geometry import Geometry
+from .geometry import Geometry, Size
 from .steps import SOURCE, ConvStep
 
 
@@ -50,18 +50,41 @@ class Plan:
         self.residual_readers = {
             step.residual: k for k, step in enumerate(steps) if step.residual is not None
         }
+        self.shortcut_readers = {
+            step.shortcut: k for k, step in enumerate(steps) if step.shortcut is not None
+        }
+        self.sources = tuple(
+            k - 1 if step.shortcut is None else step.shortcut for k, step in enumerate(steps)
+        )
+        self.source_readers = [k for k, s in enumerate(steps) if k == 0 or s.reaches_back_past(0)]
+        blurred = [k for k, step in enumerate(steps) if step.blur]
+        # From the end of the flat parameters, of the plain weights and of the prepared filters.
+        self.taps_places = {k: n - len(blurred) for n, k in enumerate(blurred)}
         counts = [1 + step.normed + step.biased for step in steps]
         ends = list(itertools.accumulate(counts, initial=0))
-        self.operand_count = ends[-1]
+        self.operand_count = ends[-1] + len(blurred)
         # Where each step's operands lie among the flat parameters.
         self.places = tuple(itertools.starmap(slice, itertools.pairwise(ends)))
         starts = list(zip(steps, ends, strict=False))
         self.norm_places = tuple((at, at + 1) if step.normed else () for step, at in starts)
-        self.plain_weight_places = tuple(at for step, at in starts if not step.computes_its_weight)
+        self.plain_weight_places = (
+            *(at for step, at in starts if not step.computes_its_weight),
+            *range(ends[-1], self.operand_count),
+        )
         self.source_places = tuple(  # those of what a step computes its weight from
             norms or (at,) * step.computes_its_weight
             for (step, at), norms in zip(starts, self.norm_places, strict=True)
         )
+
+    def sizes(self, size: Size) -> list[tuple[Size, Size]]:
+        """Those of what each step's conv reads and makes, for an input of this `size`."""
+        results, pairs = {SOURCE: size}, []
+        for k, step in enumerate(self.steps):
+            size = results[self.sources[k]]
+            size = step.blur.output_size(size) if step.blur else size
+            results[k] = step.output_size(size)
+            pairs.append((size, results[k]))
+        return pairs
 
 
 @lru_cache(4096)
@@ -81,4 +104,10 @@ def plan_of(
     residuals = [(step.residual, k) for k, step in enumerate(steps) if step.residual is not None]
     if len(dict(residuals)) < len(residuals) or not all(SOURCE <= j < k for j, k in residuals):
         raise ValueError(f"each residual must be another earlier step's, but they are {residuals}")
+    shortcuts = [(step.shortcut, k) for k, step in enumerate(steps) if step.shortcut is not None]
+    are_earlier = all(SOURCE <= j < k - 1 and steps[k].residual is None for j, k in shortcuts)
+    if len(dict(shortcuts)) < len(shortcuts) or not are_earlier:
+        raise ValueError(f"each shortcut must pass another step by, but they are {shortcuts}")
+    if steps[0].blur:
+        raise ValueError("a blur before the first step is no part of a plan")
     return Plan(steps, outputs, from_outside, source_slope)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .geometry import Geometry, Size
+from .resampling import Resampling
 
 SOURCE = -1  # the plan's input, in the place of a step's number
 
@@ -28,6 +29,9 @@ class ConvStep(NamedTuple):
     # Added before the activation: an earlier step's sum, from before its own, or the plan's input.
     residual: int | None = None
     gains: Gains = NO_GAINS
+    # It reads the result of this earlier step, and adds that of the step just before it.
+    shortcut: int | None = None
+    blur: Resampling | None = None  # of what it reads. The taps follow all the steps' operands
 
     @property
     def transposed(self) -> bool:
@@ -45,6 +49,14 @@ class ConvStep(NamedTuple):
     @property
     def out_channels(self) -> int:
         return self.geometry.in_channels if self.transposed else self.geometry.out_channels
+
+    @property
+    def reads_the_last_result(self) -> bool:
+        return self.blur is None and self.shortcut is None
+
+    def reaches_back_past(self, k: int) -> bool:
+        """Whether its residual or its shortcut comes from before step `k`."""
+        return any(j is not None and j < k for j in (self.residual, self.shortcut))
 
     def output_size(self, size: Size) -> Size:
         if self.output_padding is None:

@@ -27,6 +27,23 @@ LINEAR = {
         "y = (x * 2).relu_(); z = {conv}(y); z += y; {conv}(F.leaky_relu_(z, {slope}))",
         "y = {conv}(x); z = {conv}(y); torch.add(y, z, alpha=2) + {conv}((y - 0.1).relu_())",
     ],
+    "shortcuts": [
+        "y = {conv}(x); ({conv}({conv}(y).relu()).relu() + {conv}(y)) / 1.4",
+        "s = {conv}(x); y = F.leaky_relu({conv}(x), {slope}); {conv}(s.add_(y).relu_() * 0.7)",
+        "y = {conv}(x).relu(); z = {conv}(y) + {conv}(y); {conv}(z * 2) + y",
+        "z = {conv}(x); y = {conv}(z.relu()) + z; (y + {conv}(x)) * 0.7 + {column}",
+        "y = {conv}(x).relu(); (y + {conv}(x)) * 2 + y",
+        "y = {conv}(x); z = (({conv}(y) + {conv}(y)) + {conv}(y)) / 3; z + {conv}(y)",
+    ],
+    "blurs between layers": [
+        "{conv}(F.conv2d({conv}(x).relu(), {taps}, None, 1, 2, groups={c}))",
+        "k = {taps}; y = {conv}(x); z = {conv}(F.conv2d({conv}(y).relu(), k, None, 2, 2, 1, {c})); "
+        "(z.relu() + {conv}(F.conv2d(y, k, None, 2, 2, 1, {c}))) / 1.4",
+        "s = {conv}(F.conv2d(F.pad(x, (2, 1, 1, 1)), {taps}, groups={c})); s.add_({conv}(x))",
+        "y = F.leaky_relu({conv}(x)); z = {conv}(F.conv2d(F.pad(y, (2, 1, 1, 1)), {taps}, "
+        "groups={c})); y *= 2; y + z",
+        "{conv}(F.conv_transpose2d({conv}(x), {taps}[0].repeat({c}, 1, 1, 1), None, 2, 1, 0, {c}))",
+    ],
     "our layers": [
         "{our_conv}(x)",
         "df.functional.wn_conv2d(x, {weight}, {column}[..., None], {bias}, padding=1)",
@@ -241,6 +258,7 @@ OTHERS = [
     "y = torch.zeros_like(x); y[:, :1] = {conv}(x)[:, :1]; y + x",
     "y = {conv}(x); y.transpose_(2, 3); y",
     "y = {conv}(x); y.unsqueeze_(1); y.relu()[:, 0]",
+    "y = {conv}(x); z = {conv}(y.relu()); y *= 2; y + z",
     # Memory order shows.
     "{conv}(x.contiguous()).view(-1, {c} * {h}, {w}).view(x.shape)",
     "y = {conv}(x); y.as_strided(y.shape, ({c} * {h} * {w}, {h} * {w}, {w}, 1))",

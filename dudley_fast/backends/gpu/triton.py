@@ -55,6 +55,7 @@ def dense(layer: Layer) -> Layer:
 
 class TritonBackend:
     waits_on_launches = True
+    planar = False
     has_image_kernels = True
 
     normalise = staticmethod(normalisation.normalise)

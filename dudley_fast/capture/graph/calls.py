@@ -14,6 +14,7 @@ from ...autograd.linearised import Rectify, by_row, constant_term
 from ...clips import flat_step
 from ...plan.geometry import Geometry, conv_geometry
 from ...plan.plans import Output, Plan, plan_of
+from ...plan.resampling import Axis, Resampling
 from ...plan.steps import ConvStep, Gains
 
 
@@ -32,9 +33,11 @@ def planned(
 ) -> Plan:
     """Called at capture, unless a weight's shape or a conv's options vary between calls."""
     steps = []
-    for v, options, covers, slope, normed, biased, residual, *gains in layers:
+    for v, options, covers, slope, normed, biased, residual, shortcut, blur, *gains in layers:
         step = step_of(v, options, slope, normed, biased)
-        step = step._replace(residual=residual, gains=Gains(*gains))
+        step = step._replace(residual=residual, shortcut=shortcut, gains=Gains(*gains))
+        if blur is not None:
+            step = step._replace(blur=Resampling(Axis(*blur[0]), Axis(*blur[1]), blur[2]))
         if covers is not None:
             sides = dict(zip(("in_channels", "kernel_h", "kernel_w"), covers, strict=True))
             step = step._replace(geometry=step.geometry._replace(**sides))

@@ -26,6 +26,7 @@ from .nodes import (
     operand,
     per_axis,
 )
+from .pieces import Piece
 
 TORCHS_OWN = "torch's own 3-D conv is as fast here"
 
@@ -46,9 +47,31 @@ class Link:
     late_nodes: list[Node] = field(default_factory=list)  # taken in from behind a reshape
     covers: tuple[int, ...] | None = None  # the image that a linear layer takes flattened
     residual: int | None = None  # as a `ConvStep`'s
+    shortcut: int | None = None  # likewise
+    adds: "Link | None" = None  # a shortcut's other term
+    blur: Piece | None = None
 
     def operands(self) -> list[Node | None]:
-        return [self.v, self.g, self.bias]
+        return [self.v, self.g, self.bias, self.blur and self.blur.operands[1]]
+
+    def own_nodes(self) -> list[Node]:
+        return [*(self.blur.nodes if self.blur else ()), *self.nodes, *self.late_nodes]
+
+    def connections(self) -> tuple[Any, ...]:
+        """For `calls.planned`, in plain tuples, which a graph can hold."""
+        blur = self.blur and (*map(tuple, self.blur.step.axes), self.blur.step.flipped)
+        return self.residual, self.shortcut, blur
+
+    @property
+    def takes_a_sum(self) -> bool:
+        return (self.slope, self.residual, self.shortcut) == (None, None, None)
+
+    @property
+    def terms(self) -> list["Link"]:
+        """Those whose weights can carry a gain after it, if any can."""
+        if self.adds is None:
+            return [self] * (self.residual is None)
+        return (others := self.adds.terms) and [self, *others]
 
     @property
     def ndim(self) -> int:
@@ -127,10 +150,12 @@ def absorbs(link: Link, tail: Node, node: Node, region: frozenset[Node]) -> bool
         and (slope := activation_slope(node)) is not None
     ):
         link.slope = slope
-    elif name == "mul" and is_gain(other) and link.residual is None:
-        link.gain *= other
-    elif name == "div" and is_gain(other) and operand(node) is tail and link.residual is None:
-        link.gain /= other
+    elif name == "mul" and is_gain(other) and link.terms:
+        for term in link.terms:
+            term.gain *= other
+    elif name == "div" and is_gain(other) and operand(node) is tail and link.terms:
+        for term in link.terms:
+            term.gain /= other
     elif name == "add" and isinstance(other, Node) and other not in region and is_bias(link, other):
         link.bias = other
     else:

@@ -66,7 +66,7 @@ class Program:
         norms = find_norms(free, effects, inside)
         pieces += [norm.piece for norm in norms]
         free = [node for node in free if not any(node in piece.nodes for piece in pieces)]
-        runs = RunFinder(free, effects, inside).runs
+        runs = RunFinder(free, pieces, effects, inside).runs
         products = Products(graph, runs, trunks, pieces, norms)
         counts, fused = products.multiply_adds()
         self.fuses, self.multiply_adds = bool(runs or trunks or pieces), (fused, sum(counts))
@@ -75,7 +75,9 @@ class Program:
 
         rewriter = Rewriter(root, graph, effects, inside)
         input_learns = any(type(each) is Tensor and each.requires_grad for each in inputs)
-        rewriter.rewrite(runs, trunks, pieces, input_learns)
+        in_runs = [link.blur for run in runs for link in run.links]
+        apart = [piece for piece in pieces if piece not in in_runs]
+        rewriter.rewrite(runs, trunks, apart, input_learns)
         self.forward = GraphModule(root, graph).forward
         self.chain = find_chain(root, graph, effects, returned)
         self.closed_form = None

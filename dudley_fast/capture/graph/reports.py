@@ -56,7 +56,7 @@ class Products(NamedTuple):
                 v, options = example(fused.v), map_arg(fused.options, example)
                 step = step_of(v, options, fused.slope, bool(fused.g), bool(fused.bias))
                 images = y if step.transposed else example(operand(node))
-                step = step._replace(residual=fused.residual)
+                step = step._replace(residual=fused.residual, shortcut=fused.shortcut)
                 row = report(step, v.ndim, fused.gain, shape_as_images(images.shape))
                 rows.append(with_neighbours(row, node, fused.last, self.pieces))
             elif isinstance(fused, Piece):

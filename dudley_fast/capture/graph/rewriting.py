@@ -205,6 +205,9 @@ class Rewriter:
         spare = list(norms)
         operands = [self.operands_of(link, place, spare) for link in links]
         parameters = [each for own, _ in operands for each in own]
+        for blur in filter(None, (link.blur for link in links)):
+            parameters.append(self.current(blur.operands[1]))
+            spare += blur.spare
         unit = self.unit if place in self.region else None
         source = operand(run.nodes()[0])  # as it is after the edits so far
         node = self.call(place.next, run_plan, None, source, parameters, unit, None)
@@ -212,7 +215,7 @@ class Rewriter:
             depth = depth_of(example(links[0].v).shape, links[0].options)
             node.target, node.args = run_clips, (*node.args, depth)
         layers = [
-            (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), k.residual, *gains)
+            (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), *k.connections(), *gains)
             for k, ((v, *_), gains) in zip(links, operands, strict=True)
         ]
         self.fused.append(FusedRun(node, links, slope, layers, self.take_results(links, node)))
@@ -246,7 +249,7 @@ class Rewriter:
             if (old := link.nodes[-1]).users or link is run[-1]:
                 after = self.succeed(old, self.call(after, operator.getitem, node, None))
                 results = {after: (step, written[link]), **results}
-            for each in reversed(link.nodes):
+            for each in reversed([*(link.blur.nodes if link.blur else ()), *link.nodes]):
                 self.graph.erase_node(each)
         for index, result in enumerate(results):
             result.update_arg(1, index)
