@@ -170,8 +170,8 @@ def conv_input(channels: int, size: Size, step: ConvStep) -> None:
         raise ValueError(f"x has {channels} channels, but the layer takes {step.in_channels}")
     if min(*size, *step.output_size(size)) < 1:
         raise ValueError(
-            f"x is {size[0]} x {size[1]}: too small for kernel {geometry.kernel} "
-            f"with dilation {geometry.dilation} and padding {geometry.padding}"
+            f"x is {size[0] // geometry.frame_counts[0]} x {size[1]}: too small for kernel "
+            f"{geometry.kernel} with dilation {geometry.dilation} and padding {geometry.padding}"
         )
     if geometry.is_linear and not geometry.covers(size):
         raise ValueError(f"a linear layer must cover its input of size {size}")

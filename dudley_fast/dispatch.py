@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _torch, checks, reference
 from .autograd.eager import EagerCalls, activated, leaves_to_eager, steps_aside
 from .autograd.engine import autocast_dtype
-from .autograd.library import stack_of_ops
+from .autograd.library import layer_op
 from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
 from .autograd.loss_scale import LossScale
 from .autograd.normalisation import NormPasses, apply_normalise
@@ -68,7 +68,7 @@ def checked_passes(
     for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
         checks.operands(x, layer, casts, step.transposed)
     if not (suits_kernels and all(map(checks.is_input_gradient, plan.steps))):
-        checks.conv_input(x.shape[1], image_size(as_images(x)), plan.steps[0])
+        checks.conv_input(x.shape[1], image_size(as_images(x)), plan.for_input(x.shape).steps[0])
         return None
     passes = Passes(plan, backend_for(x), x, parameters)
     records = torch.is_grad_enabled() and (x.requires_grad or bool(passes.learning_steps))
@@ -126,14 +126,15 @@ def run_plan(
 def stock_outputs(
     plan: Plan, x: Tensor, parameters: Sequence[Tensor], unit: Tensor | None
 ) -> tuple[Tensor, ...]:
-    images, outputs = as_images(x), []
+    images, plan, outputs = as_images(x), plan.for_input(x.shape), []
     if unit is not None and x.numel() > 0:
         results = stock_open_results(plan, images, parameters, unit)
     else:
         results = stock_results(plan, images, parameters)
-    for k, ndim, planar, *_ in plan.outputs:
-        layout = memory_format(looks_planar(images) if planar is None else planar)
-        outputs.append(from_images(results[k + 1].contiguous(memory_format=layout), ndim))
+    for output in plan.outputs:
+        layout = memory_format(looks_planar(images) if output.planar is None else output.planar)
+        y = results[output.step + 1].contiguous(memory_format=layout)
+        outputs.append(from_images(y, *plan.output_form(output)))
     return tuple(outputs)
 
 
@@ -144,7 +145,7 @@ def traced_layer(images: Tensor, step: ConvStep, layer: Layer, planar: bool) -> 
     images = images if dtype is None else images.to(dtype)
     needs_stock_ops = step.transposed or _torch.is_exporting() or _torch.transforms_are_active()
     if torch.compiler.is_dynamo_compiling() and images.numel() > 0 and not needs_stock_ops:
-        return stack_of_ops(images, [layer], planar)
+        return layer_op(images, layer, planar)
     y = reference.step(images, layer, step.output_padding)
     return y.contiguous(memory_format=memory_format(planar))
 
@@ -178,7 +179,7 @@ def run_norm(
     written: bool = True,
     sums: Sequence[Tensor] = (),
 ) -> Tensor:
-    """For an x of 2, 3 or 4 dimensions. `planar` is None where any format will do."""
+    """For an x of 2 to 5 dimensions. `planar` is None where any format will do."""
     step, weight, bias = norm[:3]
     if step.kind == "group" and not x.is_cpu and autocast_dtype(x):  # the one that autocast widens
         weight, bias = (None if each is None else each.float() for each in (weight, bias))
@@ -212,7 +213,7 @@ def stock_norm(x: Tensor, norm: Normalisation, planar: bool | None, written: boo
     y = activated(z, step.slope, keeps_its_input=written)
     if planar is None or x.ndim < 3:
         return y
-    return y.contiguous(memory_format=memory_format(planar or x.ndim < 4))
+    return y.contiguous(memory_format=memory_format(planar, x.ndim))
 
 
 def run_trunk(

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import checks, clips, reference
-from .autograd.engine import autocast_dtype
+from . import checks, reference
 from .autograd.head import critic_head, generator_head
 from .checks import Ints
 from .dispatch import is_traced, run_plan, traced_layer
@@ -73,28 +72,7 @@ def wn_conv3d(
     negative_slope: float | None = None,
 ) -> Tensor:
     """`F.leaky_relu(F.conv3d(x, g * v / |v|, bias, ...), negative_slope)`; None: no activation."""
-    checks.values("x", x)
-    checks.parameters(v, g, bias)
-    checks.filter_shapes(v.shape, g.shape, 5)
-    options, extra = _conv_options(v.shape, stride, padding, dilation, groups)
-    slope, batch = checks.slope(negative_slope), _pad_ends(_batched(x, 3), extra)
-    if batch.shape[1] != (channels := v.shape[1] * groups):
-        raise ValueError(f"x has {batch.shape[1]} channels, but the layer takes {channels}")
-    if is_traced() or not clips.folding_pays(v, options, autocast_dtype(x) or x.dtype):
-        for name, value in {"v": v, "g": g, "bias": bias}.items():
-            if value is not None:
-                checks.values(name, value)
-        y = reference.activated(F.conv3d(batch, reference.weight_norm(v, g), bias, *options), slope)
-    else:
-        step = clips.flat_step(v.shape, options, slope, True, bias is not None)
-        plan, parameters = (
-            plan_of((step,), (Output(0, 5),)),
-            (v, g) if bias is None else (v, g, bias),
-        )
-        (y,) = clips.run_clips(
-            plan, batch, parameters, None, None, clips.depth_of(v.shape, options)
-        )
-    return y if x.ndim == 5 else y.squeeze(0)
+    return _wn_conv(3, x, v, g, bias, stride, padding, dilation, groups, None, negative_slope)
 
 
 def wn_conv_transpose2d(
@@ -234,7 +212,7 @@ def _conv_options(
 @lru_cache(1024, typed=True)
 def _planned(axes: int, *arguments: Any) -> _Described:
     layer = _checked(axes, *arguments)
-    output = Output(0, axes + 2, None if axes == 2 else True)
+    output = Output(0, axes + 2, None if axes > 1 else True)
     return layer._replace(plan=plan_of((layer.step,), (output,)))
 
 
@@ -256,6 +234,11 @@ def _run(
     if layer.plan is not None:
         return run_plan(layer.plan, x, (v, g) if bias is None else (v, g, bias))[0]
     images, (geometry, slope, *_) = as_images(x), layer.step
+    if geometry.frames:
+        stride, padding, dilation = geometry.options
+        weight = reference.weight_norm(v, g)
+        y = F.conv3d(x, weight, bias, stride, padding, dilation, geometry.groups)
+        return reference.activated(y, slope)
     planar = looks_planar(images) if planar is None else planar
     return from_images(
         traced_layer(images, layer.step, Layer(geometry, slope, v, g, bias), planar), x.ndim
@@ -267,7 +250,7 @@ def _wn_conv(
 ) -> Tensor:
     checks.float_tensor("x", x)
     checks.parameters(v, g, bias)
-    layer, planar = _described(axes, v, g, bias, options), None if axes == 2 else True
+    layer, planar = _described(axes, v, g, bias, options), None if axes > 1 else True
     if x.ndim == axes + 2 and not layer.end_padding:
         return _run(layer, x, v, g, bias, planar)
     checks.values("x", x)

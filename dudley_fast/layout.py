@@ -12,8 +12,10 @@ from .plan.geometry import Size
 CHANNELS_LAST = torch.channels_last
 
 
-def memory_format(planar: bool) -> torch.memory_format:
-    return torch.contiguous_format if planar else CHANNELS_LAST
+def memory_format(planar: bool, ndim: int = 4) -> torch.memory_format:
+    if planar or ndim < 4:
+        return torch.contiguous_format
+    return CHANNELS_LAST if ndim == 4 else torch.channels_last_3d
 
 
 def blank_images(
@@ -44,7 +46,7 @@ def dense_images(x: Tensor) -> Tensor:
 
 def laid_out(x: Tensor, planar: bool) -> Tensor:
     # `to` also settles the strides of sides of 1, from which later convs take their format.
-    layout = torch.channels_last_3d if x.ndim == 5 and not planar else memory_format(planar)
+    layout = memory_format(planar, x.ndim)
     return x.to(memory_format=layout).contiguous(memory_format=layout)
 
 
@@ -55,12 +57,21 @@ def span_in_bytes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -
 
 
 def as_images(x: Tensor) -> Tensor:
-    """A batch of rows or of sequences, with four dimensions."""
+    """A batch of rows, of sequences or of clips, with four dimensions."""
+    if x.ndim == 5:
+        return x.flatten(2, 3)
     return x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x[:, :, None, None]
 
 
-def from_images(images: Tensor, ndim: int) -> Tensor:
+def from_images(images: Tensor, ndim: int, frames: int = 1) -> Tensor:
+    if ndim == 5:
+        return unstacked(images, frames)
     return images if ndim == 4 else images.squeeze(2) if ndim == 3 else images.flatten(ndim - 1)
+
+
+def unstacked(images: Tensor, frames: int) -> Tensor:
+    batch, channels, rows, width = images.shape
+    return images.view(batch, channels, frames, rows // frames, width)
 
 
 def image_size(x: Tensor) -> Size:

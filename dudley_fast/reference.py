@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .plan.geometry import Size
+from .layout import as_images, unstacked
+from .plan.geometry import Geometry, Size
 from .plan.resampling import Resampling
 from .plan.steps import NO_GAINS, Modulation
 from .specs import Bound, CriticTerms, Layer, Normalisation, Objective, Upsampler
@@ -69,6 +70,33 @@ def with_gains_applied(layer: Layer) -> Layer:
     return layer._replace(v=scaled(layer.v, layer.gains.weight), bias=bias, gains=NO_GAINS)
 
 
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Geometry) -> Tensor:
+    if shape.frames is None:
+        return F.conv2d(x, weight, bias, shape.stride, shape.padding, shape.dilation, shape.groups)
+    clips, weight = unstacked(x, shape.frames.inputs), unstacked(weight, shape.frames.taps)
+    stride, padding, dilation = shape.options
+    return as_images(F.conv3d(clips, weight, bias, stride, padding, dilation, shape.groups))
+
+
+def conv_backward(
+    x: Tensor, weight: Tensor, dy: Tensor, shape: Geometry, wanted: tuple[bool, bool, bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those that are `wanted` of the gradients of x, the weight and the bias."""
+    if frames := shape.frames:
+        x, weight, dy = map(
+            unstacked, (x, weight, dy), (frames.inputs, frames.taps, frames.outputs)
+        )
+    options = *shape.options, False, (0,) * (x.ndim - 2), shape.groups
+    dx, d_weight, d_bias = torch.ops.aten.convolution_backward.default(
+        dy, x, weight, (shape.out_channels,), *options, wanted
+    )
+    return (
+        as_images(dx) if wanted[0] else dx,
+        as_images(d_weight) if wanted[1] else d_weight,
+        d_bias,
+    )
+
+
 def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     for shape, slope, v, g, bias, _ in map(with_gains_applied, layers):
         weight = v if g is None else weight_norm(v, g)
@@ -77,8 +105,7 @@ def stack(x: Tensor, layers: Sequence[Layer]) -> Tensor:
         if shape.is_linear:
             x = F.linear(x.flatten(1), weight, bias)[:, :, None, None]
         else:
-            weight = weight.reshape(shape.weight_shape)
-            x = F.conv2d(x, weight, bias, shape.stride, shape.padding, shape.dilation, shape.groups)
+            x = conv(x, weight.reshape(shape.weight_shape), bias, shape)
         x = activated(x, slope)
     return x
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -58,10 +59,8 @@ def test_a_layer_matches_pytorch_to_the_third_order(seed):
         with df.use_backend("native"):
             plain.assert_close(derivatives(layer, x, 1), derivatives(truth, x, 1), 1e-4)
     x = x.detach().double().requires_grad_()
-    for backend in "aten", "auto":  # which leaves float64 to torch's own conv
-        with df.use_backend(backend):
-            plain.assert_close(derivatives(layer.double(), x, 3), derivatives(truth, x, 3))
-            assert ("Stack" in cases.graph_nodes(layer(x))) == (backend == "aten")
+    plain.assert_close(derivatives(layer.double(), x, 3), derivatives(truth, x, 3))
+    assert "Stack" in cases.graph_nodes(layer(x))
 
 
 def test_a_wide_layer_is_folded_on_the_cpu_kernels():
@@ -72,11 +71,11 @@ def test_a_wide_layer_is_folded_on_the_cpu_kernels():
     assert y.dtype == torch.bfloat16
 
 
-def test_on_the_gpu_kernels(device, launches):
+def test_cudnn_runs_between_our_kernels(device, launches):
     layer = cases.shaken(df.WNConv3d(2, 4, 3, 2, 1, negative_slope=0.2)).to(device)
     x = torch.randn(2, 2, 3, 4, 3, device=device, requires_grad=True)
     plain.assert_close(derivatives(layer, x, 1), derivatives(Plain(layer), x, 1), 1e-4)
-    assert {"conv_input_grad", "conv_forward", "conv_weight_grad"} <= set(launches)
+    assert {"weight_norm", "epilogue", "weight_norm_backward"} <= set(launches)
 
 
 @pytest.mark.parametrize(
@@ -122,43 +121,71 @@ def test_errors_name_their_cause(shape, message):
         df.WNConv3d(2, 32, 3)(torch.ones(shape))
 
 
-@pytest.mark.parametrize(
-    ("backend", "layout"), [("auto", torch.contiguous_format), ("aten", torch.channels_last_3d)]
-)
-def test_a_captured_critic_keeps_the_closed_form_and_its_features_formats(
-    backend, layout, monkeypatch
-):
-    monkeypatch.setenv("DUDLEY_FAST_BACKEND", backend)
+class Critic(nn.Module):
+    def __init__(self, width, norm=nn.Identity):
+        super().__init__()
+        self.first = weight_norm(nn.Conv3d(2, width, 3, 2, 1))
+        self.block, self.norm = nn.Conv3d(width, width, 3, 1, 1), norm(width)
+        self.main = df.WNConv3d(width, width, (2, 1, 1), negative_slope=0.1)
+        self.side, self.head = nn.Conv3d(width, width, (2, 1, 1)), nn.Linear(12 * width, 1)
 
-    class Critic(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.block = weight_norm(nn.Conv3d(2, 4, 3, 2, 1)), nn.Conv3d(4, 4, 3, 1, 1)
-            self.last = df.WNConv3d(4, 3, (2, 1, 1), negative_slope=0.1)
+    def forward(self, x):
+        x = F.leaky_relu(self.first(x), 0.2, True)
+        features = F.leaky_relu(self.norm(x + self.block(x)), 0.1)
+        x = (self.main(features) + self.side(features)) / 2
+        return self.head(x.flatten(1)), features
 
-        def forward(self, x):
-            x = F.leaky_relu(self.first(x), 0.2, True)
-            features = x + self.block(x)
-            return self.last(features.relu()).mean((1, 2, 3, 4)), features
 
-    twin = Critic().double()
+def check_critic(twin, x, tolerance, calls):
     fast = df.accelerate(copy.deepcopy(twin))
-    for batch in 2, 3:
-        x = torch.randn(batch, 2, 5, 4, 6).to(torch.float64, memory_format=layout)
-        *ours, features = df.scores_and_r1(fast, x, has_aux=True)
-        found = [
-            [h, q, *plain.grads(h.sin().sum() + q.sum(), model.parameters())]
-            for model, (h, q) in (
-                (fast, ours),
-                (twin, plain.scores_and_r1(lambda x: twin(x)[0], x)),
-            )
-        ]
-        plain.assert_close(*found)
-        torch.testing.assert_close(features, twin(x)[1], check_stride=True)
-    explanation = df.explain(fast, x, has_aux=True)
-    assert explanation.closed_form
-    if backend == "aten":
-        assert explanation.fused_share == 1
-        assert explanation.layers[0].work == "weight norm + conv3d + bias + LeakyReLU(0.2)"
-    else:
-        assert "torch's own" in explanation.layers[0].why_not_fused
+    for batch in [*[2] * calls, 3]:
+        clips, found = torch.randn_like(x[:batch]).requires_grad_(), []
+        *ours, features = df.scores_and_r1(fast, clips, has_aux=True)
+        theirs = plain.scores_and_r1(lambda x: twin(x)[0], clips)
+        for model, (h, q) in (fast, ours), (twin, theirs):
+            loss = h.sin().sum() + q.sum() + model(clips)[1].square().sum()
+            grads = plain.grads(loss, [clips, *model.parameters()])
+            found.append([h, q, torch.cat([g.flatten() for g in grads])])
+            found[-1] += [buffer.double() for buffer in model.buffers()]
+        plain.assert_close(*found, tolerance)
+        assert features.stride() == twin(clips)[1].stride() == fast(clips)[1].stride()
+    return df.explain(fast, x, has_aux=True)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("auto", torch.float64), ("native", torch.float32), ("aten", torch.float32)],
+)
+def test_a_captured_critic_keeps_the_closed_form_and_its_features_formats(backend, dtype, layout):
+    x = torch.randn(3, 2, 5, 4, 6).to(dtype, memory_format=layout)
+    with df.use_backend(backend):
+        found = check_critic(Critic(8).to(dtype), x, 1e-9 if dtype.itemsize == 8 else 1e-4, 3)
+    assert (found.closed_form, found.fused_share) == (True, 1)
+    assert found.layers[0].work == "weight norm + conv3d + bias + LeakyReLU(0.2)"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("norm", [nn.BatchNorm3d, nn.InstanceNorm3d, partial(nn.GroupNorm, 2)])
+def test_the_norms_of_clips_are_fused(norm, dtype):
+    x = torch.randn(3, 2, 5, 4, 6, dtype=dtype)
+    found = check_critic(Critic(8, norm).to(dtype), x, 1e-9 if dtype.itemsize == 8 else 1e-4, 3)
+    assert "Norm + LeakyReLU(0.1)" in found.layers[1].work
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm3d])
+def test_a_critic_on_the_gpu_kernels(norm, device, launches):
+    check_critic(Critic(4, norm).to(device), torch.randn(3, 2, 5, 4, 6, device=device), 1e-4, 0)
+    assert "epilogue" in launches
+    assert ("normalise_tangent" in launches) == (norm is nn.BatchNorm3d)
+
+
+def test_bfloat16_weight_gradients_on_fewer_frames_than_taps():
+    """oneDNN's own are wrong."""
+    layer, x = df.WNConv3d(32, 16, 4, 1, (2, 1, 1)), torch.randn(4, 32, 3, 12, 4)
+    truth = Plain(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layer(x)
+    dy = torch.randn_like(y)
+    truths = plain.grads(truth(x), truth.parameters(), dy.double())
+    plain.assert_close(plain.grads(y, layer.parameters(), dy), truths, 3e-2)

@@ -100,7 +100,7 @@ def test_retain_graph_accumulation_and_a_stale_graph():
 @pytest.mark.parametrize("seed", range(3))
 def test_opcheck(seed):
     geometry, shape = cases.random_conv(seed)
-    numbers, planar = [int(number) for number in geometry], seed != 1
+    numbers, planar = [int(number) for number in geometry[:-1]], seed != 1
     x, weight, bias, dy = (
         torch.randn(sides, requires_grad=True)
         for sides in (
@@ -123,7 +123,7 @@ def test_the_ops_are_right_at_both_orders():
     inputs = [torch.randn(each, dtype=torch.float64, requires_grad=True) for each in sides]
 
     def layer(*tensors):
-        return library.LAYER(*tensors, [int(number) for number in geometry], 0.2, True)
+        return library.LAYER(*tensors, [int(number) for number in geometry[:-1]], 0.2, True)
 
     assert torch.autograd.gradcheck(layer, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(layer, inputs, fast_mode=True)

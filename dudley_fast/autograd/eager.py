@@ -90,6 +90,8 @@ def product_of(step: ConvStep, ndim: int) -> tuple[Callable[..., Tensor], tuple[
     """torch's function, and its arguments after the bias."""
     if ndim == 2:
         return torch.nn.functional.linear, ()
+    if ndim == 5:
+        return torch.conv3d, (*step.geometry.options, step.geometry.groups)
     shape, axes = step.geometry, slice(4 - ndim, 2)
     stride, padding, dilation = shape.stride[axes], shape.padding[axes], shape.dilation[axes]
     if step.output_padding is None:
@@ -112,7 +114,7 @@ class EagerCalls:
         written = [output.step for output in plan.outputs if output.written and records]
         self.keeps_its_input = {SOURCE, *plan.residual_readers, *written}
         self.outputs = [
-            (o.step + 1, None if o.any_format else memory_format(passes.is_planar(o) or ndim < 4))
+            (o.step + 1, None if o.any_format else memory_format(passes.is_planar(o), ndim))
             for o in plan.outputs
         ]
 

@@ -35,13 +35,14 @@ class Features:
 
     def shown(self, place: int, whole: Tensor, from_outside: Tensor | None) -> Tensor:
         """`whole` after the hooks. Autograd has already retained the part `from_outside`."""
-        grad = from_images(whole, ndim := self.plan.outputs[place].ndim)
+        form = self.plan.output_form(self.plan.outputs[place])
+        grad = from_images(whole, *form)
         for hook in list(self.hooks.get(place, {}).values()):
             if (changed := hook(grad)) is not None:
                 if (changed.shape, changed.dtype) != (grad.shape, grad.dtype):
                     raise RuntimeError("a hook has changed a feature's gradient's shape or dtype")
                 grad = changed
         if (feature := self.tensors[place]()) is not None and feature.retains_grad:
-            rest = grad if from_outside is None else grad - from_images(from_outside, ndim)
+            rest = grad if from_outside is None else grad - from_images(from_outside, *form)
             feature.grad = rest.clone() if feature.grad is None else feature.grad + rest
         return grad.reshape(whole.shape)

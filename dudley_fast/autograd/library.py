@@ -19,15 +19,17 @@ from ..specs import Epilogue, Layer
 from .engine import Grads
 from .primitives import Site, summed_weight_grad
 
+NUMBERS = Geometry._fields.index("frames")  # the ops take no clips
+
 
 def as_geometry(numbers: Sequence[int]) -> Geometry:
-    return Geometry._make((*numbers[:-1], bool(numbers[-1])))
+    return Geometry._make((*numbers[:-1], bool(numbers[-1]), None))
 
 
 def checked_site(numbers: Sequence[int], size: Sequence[int], planar: bool, **given: Any) -> Site:
     """Anyone may call an op. `given` are its tensors by name, and begin with images."""
-    if len(numbers) != len(Geometry._fields):
-        raise ValueError(f"geometry must be {len(Geometry._fields)} integers, not {len(numbers)}")
+    if len(numbers) != NUMBERS:
+        raise ValueError(f"geometry must be {NUMBERS} integers, not {len(numbers)}")
     geometry = as_geometry(numbers)
     (first, images), *_ = given.items()
     if len(size) != 2 or images.ndim != 4 or len(images) == 0:
@@ -175,7 +177,8 @@ def layer_in_parts(
     return y
 
 
-def stack_of_ops(x: Tensor, layers: Sequence[Layer], planar_output: bool) -> Tensor:
-    for geometry, slope, v, g, bias, _ in map(reference.with_gains_applied, layers):
-        x = LAYER(x, v, g, bias, [int(number) for number in geometry], slope, planar_output)
-    return x
+def layer_op(x: Tensor, layer: Layer, planar: bool) -> Tensor:
+    geometry, slope, v, g, bias, _ = layer
+    numbers: Any = geometry[:NUMBERS]
+    y: Tensor = LAYER(x, v, g, bias, [int(number) for number in numbers], slope, planar)
+    return y

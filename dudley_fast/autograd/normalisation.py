@@ -44,7 +44,8 @@ class NormPasses:
         self.present = [each is not None for each in norm[1:]]
         self.affine = self.present[:2]
         self.dtype = next((each.dtype for each in norm[1:3] if each is not None), None)
-        self.ndim, self.planar_input = x.ndim, x.ndim > 2 and looks_planar(as_images(x))
+        self.form = x.ndim, x.shape[2] if x.ndim == 5 else 1
+        self.planar_input = x.ndim > 2 and looks_planar(as_images(x))
 
     def norm(self, *tensors: Tensor) -> Normalisation:
         given = iter(tensors)
@@ -52,7 +53,7 @@ class NormPasses:
 
     def returned(self, images: Tensor) -> Tensor:
         # Detached, because autograd forbids writing to a view that a Function made.
-        return from_images(images, self.ndim).detach()
+        return from_images(images, *self.form).detach()
 
     def like_input(self, images: Tensor) -> Tensor:
         return self.returned(laid_out(images, self.planar_input))

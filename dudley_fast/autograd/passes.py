@@ -59,7 +59,7 @@ class Passes:
     def __init__(
         self, plan: Plan, backend: Backend, x: Tensor, parameters: Sequence[Tensor]
     ) -> None:
-        images = as_images(x)
+        images, plan = as_images(x), plan.for_input(x.shape)
         self.plan, self.dtype = plan, x.dtype
         self.source_shape, self.planar_input = x.shape, looks_planar(images)
         self.marks = list(map(mark_of, parameters))
@@ -239,7 +239,8 @@ class Passes:
             if output is not None:
                 y = x if copy is None else copy
                 # Detached, because autograd forbids writing to a view that a Function made.
-                outputs.append(y if output.ndim == 4 else from_images(y, output.ndim).detach())
+                form = self.plan.output_form(output)
+                outputs.append(y if output.ndim == 4 else from_images(y, *form).detach())
             outputs += [] if moments is None else [moments]
             masks.append(mask)
         return tuple(outputs), [*masks, source_mask], inputs

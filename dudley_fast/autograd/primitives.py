@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .. import reference
 from ..backends import Backend
@@ -30,11 +28,6 @@ class Site(NamedTuple):
     geometry: Geometry
     input_size: Size
     planar_input: bool
-
-    @property
-    def options(self) -> tuple[Size, Size, Size, int]:
-        shape = self.geometry
-        return shape.stride, shape.padding, shape.dilation, shape.groups
 
     def prepared(self, weight: Tensor) -> Filters:
         return self.backend.prepare([Layer(self.geometry, None, weight)], weight.dtype)[0]
@@ -56,18 +49,17 @@ def weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
 
 
 def stock_conv(x: Tensor, weight: Tensor, site: Site) -> Tensor:
-    return F.conv2d(x, weight, None, *site.options)
+    return reference.conv(x, weight, None, site.geometry)
 
 
 def stock_input_grad(dy: Tensor, weight: Tensor, site: Site) -> Tensor:
-    shape = len(dy), site.geometry.in_channels, *site.input_size
-    dx: Tensor = conv2d_input(shape, weight, dy, *site.options)
-    return dx
+    x = dy.new_empty(1).expand(len(dy), site.geometry.in_channels, *site.input_size)
+    return reference.conv_backward(x, weight, dy, site.geometry, (True, False, False))[0]
 
 
 def stock_weight_grad(x: Tensor, dy: Tensor, site: Site) -> Tensor:
-    d_weight: Tensor = conv2d_weight(x, site.geometry.weight_shape, dy, *site.options)
-    return d_weight
+    weight = dy.new_empty(1).expand(site.geometry.weight_shape)
+    return reference.conv_backward(x, weight, dy, site.geometry, (False, True, False))[1]
 
 
 class Convs(NamedTuple):

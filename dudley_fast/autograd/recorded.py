@@ -53,7 +53,7 @@ def stock_backward(ctx: Any, saved: Saved, dys: Tensors) -> Grads:
 
     def stock(x: Tensor, *parameters: Tensor) -> list[Tensor]:
         results = stock_results(plan, as_images(x), parameters)
-        return [from_images(results[output.step + 1], output.ndim) for output in plan.outputs]
+        return [from_images(results[o.step + 1], *plan.output_form(o)) for o in plan.outputs]
 
     return differentiate_plan(ctx, stock, [x], plain_weights, dys)
 

@@ -156,4 +156,6 @@ def backend_name(
         backend = backend.for_plan(Sizes((geometry,), (shape,), planar_outputs=False))
     if isinstance(backend, CpuBackend) and backend.serves(geometry):
         return "native"
-    return "the faster of Triton and cuDNN" if backend.waits_on_launches else "aten"
+    if not backend.waits_on_launches:
+        return "aten"
+    return "cuDNN" if geometry.frames else "the faster of Triton and cuDNN"

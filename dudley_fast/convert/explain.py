@@ -11,11 +11,9 @@ from .. import _torch, checks
 from ..autograd.engine import autocast_dtype
 from ..capture.coverage import CONVS
 from ..capture.graph.calls import step_of
-from ..capture.graph.links import TORCHS_OWN
 from ..capture.recognise import is_accelerated
 from ..capture.request import Break, Finding, LayerReport, fused_report, input_gradient_to_follow
 from ..capture.written import written_chain
-from ..clips import folding_pays
 from ..nn.layers import WNConv, WNLayer
 from .accelerated import unwrapped
 from .copying import copied
@@ -182,9 +180,8 @@ def by_itself(product: Product, why_not: str, dtype: torch.dtype) -> LayerReport
         return LayerReport("", product.work, why_not)
     v, ones = module.weight_v, (1,) * (module.weight_v.ndim - 2)
     groups = module.groups if isinstance(module, WNConv) else 1
-    if v.ndim == 5 and not folding_pays(v, (module.stride, None, None, groups), dtype):
-        return LayerReport("", "conv3d", TORCHS_OWN)
     # All that the choice of a back end looks at.
-    options = ones, ones, ones, groups, *[ones] * getattr(module, "transposed", False)
+    stride = module.stride if v.ndim == 5 else ones
+    options = stride, ones, ones, groups, *[ones] * getattr(module, "transposed", False)
     step = step_of(v, options, module.negative_slope, True, module.bias is not None)
     return fused_report("", v.device, dtype, step, v.ndim)

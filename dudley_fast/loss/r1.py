@@ -178,10 +178,10 @@ def joins(chain: Chain, real: Tensor) -> bool:
 
 @lru_cache(256)
 def multiply_adds(plan: Plan, sample_shape: tuple[int, ...]) -> int:
-    *_, height, width = 1, 1, *sample_shape[1:]
+    plan, (*rows, width) = plan.for_input((1, *sample_shape)), sample_shape[1:] or (1,)
     return sum(
         math.prod((*(read if step.transposed else made), *step.geometry.weight_shape))
-        for step, (read, made) in zip(plan.steps, plan.sizes((height, width)), strict=True)
+        for step, (read, made) in zip(plan.steps, plan.sizes((math.prod(rows), width)), strict=True)
     )
 
 

@@ -1,9 +1,30 @@
-"""Conv shapes, in plain Python. Every layer is a 2-D conv: 1-D and linear ones have unit sides."""
+"""Conv shapes, in plain Python. Every layer is a 2-D conv: 1-D and linear ones have unit sides.
+
+A clip is an image too, with its frames one below the other. Neither memory format needs a copy.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 Size = tuple[int, int]
+
+
+class Frames(NamedTuple):
+    """A 3-D conv's first axis."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+    inputs: int = 0  # their number, once that is known
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.inputs + 2 * self.padding - self.reach) // self.stride + 1
 
 
 class Geometry(NamedTuple):
@@ -21,6 +42,7 @@ class Geometry(NamedTuple):
     dilation_w: int = 1
     groups: int = 1
     is_linear: bool = False  # PyTorch has one TF32 setting for convs and another for linear layers
+    frames: Frames | None = None
 
     @property
     def kernel(self) -> Size:
@@ -39,8 +61,25 @@ class Geometry(NamedTuple):
         return self.dilation_h, self.dilation_w
 
     @property
+    def options(self) -> tuple[tuple[int, ...], ...]:
+        """The stride, the padding and the dilation, for torch's conv2d or conv3d."""
+        flat = self.stride, self.padding, self.dilation
+        if self.frames is None:
+            return flat
+        return tuple((first, *rest) for first, rest in zip(self.frames[1:4], flat, strict=True))
+
+    @property
+    def frame_taps(self) -> int:
+        return self.frames.taps if self.frames else 1
+
+    @property
+    def frame_counts(self) -> tuple[int, int]:
+        """Those of the input and of the output."""
+        return (self.frames.inputs, self.frames.outputs) if self.frames else (1, 1)
+
+    @property
     def taps(self) -> int:
-        return self.kernel_h * self.kernel_w
+        return self.frame_taps * self.kernel_h * self.kernel_w
 
     @property
     def group_inputs(self) -> int:
@@ -56,13 +95,14 @@ class Geometry(NamedTuple):
 
     @property
     def weight_shape(self) -> tuple[int, int, int, int]:
-        return self.out_channels, self.group_inputs, self.kernel_h, self.kernel_w
+        return self.out_channels, self.group_inputs, self.frame_taps * self.kernel_h, self.kernel_w
 
     def output_size(self, size: Size) -> Size:
         reach_h = self.dilation_h * (self.kernel_h - 1) + 1
         reach_w = self.dilation_w * (self.kernel_w - 1) + 1
+        inputs, outputs = self.frame_counts
         return (
-            (size[0] + 2 * self.pad_h - reach_h) // self.stride_h + 1,
+            ((size[0] // inputs + 2 * self.pad_h - reach_h) // self.stride_h + 1) * outputs,
             (size[1] + 2 * self.pad_w - reach_w) // self.stride_w + 1,
         )
 
@@ -79,14 +119,17 @@ class Geometry(NamedTuple):
         """Whether one filter spans the whole input, which makes the conv a matrix product."""
         return (
             size == self.kernel
-            and self.groups == 1
+            and (self.groups, self.frames) == (1, None)
             and self.padding == (0, 0)
             and self.dilation == (1, 1)
         )
 
     def may_miss_input(self, size: Size) -> bool:
         """Whether some output's taps could all fall on padding."""
-        axes = zip(size, self.kernel, self.padding, self.dilation, strict=True)
+        sides = size[0] // self.frame_counts[0], size[1]
+        axes = list(zip(sides, self.kernel, self.padding, self.dilation, strict=True))
+        if frames := self.frames:
+            axes.append((frames.inputs, frames.taps, frames.padding, frames.dilation))
         return any(pad > step * (taps - 1) or side < step for side, taps, pad, step in axes)
 
     def flattened(self) -> "Geometry":
@@ -101,13 +144,16 @@ def conv_geometry(
     dilation: Sequence[int],
     groups: int,
 ) -> Geometry:
-    """From the arguments of a 1-D or 2-D conv."""
-    filters, width, *kernel = weight_shape
+    """From the arguments of a 1-D, 2-D or 3-D conv."""
+    (filters, width, *kernel), frames = weight_shape, None
+    if len(kernel) == 3:
+        frames = Frames(kernel[0], stride[0], padding[0], dilation[0])
+        kernel, stride, padding, dilation = kernel[1:], stride[1:], padding[1:], dilation[1:]
     if len(kernel) == 1:
         kernel, stride = [1, *kernel], (1, *stride)
         padding, dilation = (0, *padding), (1, *dilation)
     sides = (*kernel, *stride, *padding, *dilation)
-    return Geometry._make((width * groups, filters, *sides, groups, False))
+    return Geometry._make((width * groups, filters, *sides, groups, False, frames))
 
 
 def same_padding(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -75,6 +76,27 @@ class Plan:
             norms or (at,) * step.computes_its_weight
             for (step, at), norms in zip(starts, self.norm_places, strict=True)
         )
+
+    def for_input(self, shape: Sequence[int]) -> "Plan":
+        """Itself, or for clips a plan whose steps know their numbers of frames."""
+        if len(shape) < 5:
+            return self
+        counts, steps = {SOURCE: shape[2]}, list(self.steps)
+        for k, step in enumerate(self.steps):
+            if (frames := step.geometry.frames) is not None:
+                frames = frames._replace(inputs=counts[self.sources[k]])
+                if min(frames.inputs, frames.outputs) < 1:
+                    raise ValueError(
+                        f"x has {frames.inputs} frames: too few for a kernel "
+                        f"that spans {frames.reach}"
+                    )
+                counts[k] = frames.outputs
+                steps[k] = step._replace(geometry=step.geometry._replace(frames=frames))
+        return plan_of(tuple(steps), self.outputs, self.from_outside, self.slopes[SOURCE])
+
+    def output_form(self, output: Output) -> tuple[int, int]:
+        """Its numbers of dimensions and of frames."""
+        return output.ndim, self.steps[output.step].geometry.frame_counts[1]
 
     def sizes(self, size: Size) -> list[tuple[Size, Size]]:
         """Those of what each step's conv reads and makes, for an input of this `size`."""

@@ -53,6 +53,8 @@ LINEAR = {
         "{conv1d}(x.flatten(2)).unflatten(2, ({h}, {w}))",
         "F.conv3d(x.unsqueeze(2), {weight}[:, :, None], {bias}, padding=(0, 1, 1)).squeeze(2)",
         "F.conv3d(x[:, None], {weight}[:1, None, :3], {bias}[:1], 1, 1).relu()[:, 0]",
+        "y = F.conv3d(x[:, None], {weight}[:1, None, :3], None, 1, 1); "
+        "(y + F.conv3d(y.relu(), {weight}[:1, None, :3], {bias}[:1], 1, 2, 2))[:, 0]",
         "F.conv_transpose1d(x.flatten(2), {weight}[..., 0], {bias}, 1, 1).reshape_as(x)",
         "F.conv_transpose2d(x, {weight}, bias={bias}, padding=1)",
         "F.conv_transpose3d(x[:, :, None], {weight}[:, :, None], {bias})[:, :, 0]",
@@ -245,6 +247,8 @@ OTHERS = [
     "y = F.leaky_relu(F.instance_norm({conv}(x), bias={bias}, weight={bias}, eps=0.1)); y *= 2; y",
     "y = torch.batch_norm({conv}(x), {bias}, {bias}, None, None, True, 0, 0.1, False); "
     "y[:, 0].mul_(2); y",
+    "y = F.conv3d(x[:, None], {weight}[:1, None, :3], None, 1, 1); "
+    "F.batch_norm(y, None, None, {bias}[:1], None, True, eps=0.1).relu()[:, 0]",
     # The input in another argument's place.
     "F.conv2d(x, weight={weight} * x.mean(), padding=1)",
     "F.conv2d(x, {weight}, bias=x.mean((0, 2, 3)), padding=1)",

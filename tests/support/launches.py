@@ -47,7 +47,6 @@ def counting():
         with (
             extension.serving_as_native(extension.Recorder(extension.Idle(), launches.names)),
             mock.patch("dudley_fast.capture.running.cannot_capture", return_value=False),
-            mock.patch("dudley_fast.clips.chosen_name", return_value="auto"),  # as a GPU has it
             mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
         ):
             yield launches

@@ -206,7 +206,7 @@ def changing_what_functions_save(change, dice):
 def op_trial(dice, change, widths, device):
     """The same for a direct call of a `torch.library` op or a loss head."""
     geometry, shape = cases.random_conv(dice.random(), widths)
-    numbers, size = [int(number) for number in geometry], shape[2:]
+    numbers, size = [int(number) for number in geometry[:-1]], shape[2:]
     options = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
     outputs = shape[0], geometry.out_channels, *geometry.output_size(size)
     filters, stock = geometry.weight_shape, torch.nn.grad

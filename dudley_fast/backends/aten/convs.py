@@ -5,11 +5,11 @@ They are channels-last, or with `planar` the very calls that eager PyTorch makes
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...layout import blank_images, channels_last, image_size, memory_format
+from ... import reference
+from ...layout import as_images, blank_images, channels_last, image_size, memory_format, unstacked
 from ...plan.geometry import Geometry, Size
 from ...specs import Pair
 
@@ -46,28 +46,24 @@ def conv(
     if is_matrix_product(geometry, image_size(x), x):
         rows = F.linear(as_rows(x, planar), as_rows(weight, planar), bias)
         return from_rows(rows, (1, 1), planar)
-    padding = geometry.padding
     if x.is_cpu and not planar and geometry.may_miss_input(image_size(x)):
         # oneDNN's channels-last conv can crash on outputs that see nothing but its own padding.
-        x, padding = F.pad(x, (geometry.pad_w,) * 2 + (geometry.pad_h,) * 2), (0, 0)
-    options = geometry.stride, padding, geometry.dilation, geometry.groups
-    return F.conv2d(dense(x, planar), weight, bias, *options)
+        x, geometry = with_its_padding(x, geometry)
+    return reference.conv(dense(x, planar), weight, bias, geometry)
 
 
-def conv_backward(
-    x: Tensor, weight: Tensor, dy: Tensor, geometry: Geometry, wanted: tuple[bool, bool, bool]
-) -> tuple[Tensor, Tensor, Tensor]:
-    options = geometry.stride, geometry.padding, geometry.dilation, False, (0, 0), geometry.groups
-    grads: tuple[Tensor, Tensor, Tensor] = torch.ops.aten.convolution_backward.default(
-        dy, x, weight, (geometry.out_channels,), *options, wanted
-    )
-    return grads
+def with_its_padding(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    sides = [pad for pad in reversed(geometry.options[1]) for _ in range(2)]
+    if (frames := geometry.frames) is not None:
+        x = unstacked(x, frames.inputs)
+        frames = frames._replace(padding=0, inputs=frames.inputs + 2 * frames.padding)
+    return as_images(F.pad(x, sides)), geometry._replace(pad_h=0, pad_w=0, frames=frames)
 
 
 def suits_phases(geometry: Geometry, size: Size) -> bool:
     return (
         geometry.in_channels <= 4
-        and geometry.groups == 1
+        and (geometry.groups, geometry.frames) == (1, None)
         and geometry.dilation == (1, 1)
         and geometry.stride != (1, 1)
         and all(
@@ -105,7 +101,7 @@ def input_grad(
         return input_grad_by_phases(dy, weight, geometry, size)
     # Its values are never read, but a broadcast stand-in would be copied out in full.
     x = blank_images(dy, (len(dy), geometry.in_channels, *size), planar)
-    return conv_backward(x, weight, dense(dy, planar), geometry, (True, False, False))[0]
+    return reference.conv_backward(x, weight, dense(dy, planar), geometry, (True, False, False))[0]
 
 
 def transposed_conv(
@@ -136,7 +132,8 @@ def trips_onednn(geometry: Geometry, like: Tensor) -> bool:
 
 def needs_float32(geometry: Geometry, like: Tensor) -> bool:
     is_ragged = geometry.group_inputs % 16 > 0 or geometry.group_outputs % 16 > 0
-    return like.itemsize == 2 and geometry.dilation_h > 1 and is_ragged
+    is_short = geometry.frames is not None and geometry.frames.inputs < geometry.frames.taps
+    return like.itemsize == 2 and (is_short or (geometry.dilation_h > 1 and is_ragged))
 
 
 def needs_padded_input(geometry: Geometry) -> bool:
@@ -162,10 +159,10 @@ def weight_grad(
     if x.is_cpu and needs_padded_input(geometry):
         x, geometry = F.pad(x, (geometry.pad_w,) * 2), geometry._replace(pad_w=0)
     on_few_pixels = geometry.groups == 1 and math.prod(image_size(dy)) <= 16 <= len(x)
-    if x.is_cpu and not planar and on_few_pixels:
+    if x.is_cpu and not planar and on_few_pixels and geometry.frames is None:
         return weight_grad_as_conv(x, dy, geometry), None
     weight, wanted = blank_images(x, geometry.weight_shape, planar), (False, True, with_bias)
-    _, d_weight, d_bias = conv_backward(
+    _, d_weight, d_bias = reference.conv_backward(
         dense(x, planar), weight, dense(dy, planar), geometry, wanted
     )
     return d_weight, d_bias if with_bias else None

@@ -18,6 +18,7 @@ from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten import backend as aten
 from ..aten.weights import layer_grads, prepared_weight
 from ..interface import Backend
+from . import clips
 from .channelwise import CpuChannelwise
 from .head import CpuHead
 from .normalisation import CpuNormalisation
@@ -39,6 +40,10 @@ def chosen_build() -> str:
 
 def is_planar(images: Tensor) -> bool:
     return images.is_contiguous() and not is_channels_last(images)
+
+
+def wants_planar(epilogue: Epilogue) -> bool:
+    return epilogue.planar or (epilogue.mask is not None and is_planar(epilogue.mask))
 
 
 @overload
@@ -93,16 +98,21 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     ) -> Any:
         batch, _, height, width = shape
         sizes = batch, height, width, *geometry.output_size((height, width))
-        return self.extension.Conv(*sizes, *geometry[:-1], planar_input, planar_output)
+        return self.extension.Conv(*sizes, *geometry[:-2], planar_input, planar_output)
 
     def needs(self, geometry: Geometry, shape: Sequence[int], planar: bool = False) -> Needs:
         return Needs._make(self.kernels.needs(self.described(geometry, shape, planar)))
 
     def serves_on(self, geometry: Geometry, shape: Sequence[int], planar: bool = True) -> bool:
+        if geometry.frames:
+            return self.serves(geometry)
         needs = self.needs(geometry, shape, planar)
         return needs.wins or (self.forced and needs.method is not None)
 
     def usually_serves(self, geometry: Geometry) -> bool:
+        if geometry.frames:
+            pays = self.forced or clips.folding_pays(geometry)
+            return pays and self.serves(clips.folded(geometry))
         stride_h, stride_w = (min(stride, USUAL_SIDE) for stride in geometry.stride)
         usual = geometry._replace(stride_h=stride_h, stride_w=stride_w)
         sides = (1, 1) if geometry.is_linear else (USUAL_SIDE, USUAL_SIDE)
@@ -150,7 +160,7 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         return filters
 
     def shared_filters(self, filters: Any, geometry: Geometry, shape: Sequence[int]) -> Any:
-        if not isinstance(filters, Filters):
+        if not isinstance(filters, Filters) or geometry.frames:
             return filters
         if not (panel_floats := self.needs(geometry, shape).panel_floats):
             return filters
@@ -207,8 +217,7 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         return x.contiguous(memory_format=memory_format(x.stride(1) > x.stride(3)))
 
     def blank_result(self, like: Tensor, shape: Sequence[int], epilogue: Epilogue) -> Tensor:
-        planar = epilogue.planar or (epilogue.mask is not None and is_planar(epilogue.mask))
-        return blank_images(like, shape, planar)
+        return blank_images(like, shape, wants_planar(epilogue))
 
     def finish(
         self, kernel: Any, operands: Sequence[Any], epilogue: Epilogue, out: Tensor
@@ -237,9 +246,22 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         wants_copy = epilogue.planar_copy and not planar
         return Result(out, kept, None, self.relaid(out, planar=True) if wants_copy else None)
 
+    def finished(self, values: Tensor, epilogue: Epilogue) -> Result:
+        """An epilogue without a bias, on `values` that may be overwritten."""
+        values = self.in_layout(values, wants_planar(epilogue))
+        return self.finish(self.kernels.gate, (values, values.numel()), epilogue, values.detach())
+
     def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
+        if (frames := geometry.frames) is None:
+            return self.flat_conv(x, filters, geometry, epilogue)
+        bias, scale, *_ = epilogue
+        biased = Epilogue(bias, None if scale is None else scale.repeat_interleave(frames.outputs))
+        y = self.flat_conv(clips.windows_of(x, frames), filters, clips.folded(geometry), biased)
+        return self.finished(clips.regrouped(y.values, len(x)), epilogue._replace(bias=None))
+
+    def flat_conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         x, shape = self.arrange(x), (len(x), geometry.out_channels)
         y = self.blank_result(x, (*shape, *geometry.output_size(image_size(x))), epilogue)
         conv = self.described(geometry, x.shape, is_planar(x), is_planar(y))
@@ -250,6 +272,15 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
+        if (frames := geometry.frames) is None:
+            return self.flat_input_grad(dy, filters, geometry, size, epilogue)
+        flat = clips.by_frame(dy, frames), filters, clips.folded(geometry)
+        windows = self.flat_input_grad(*flat, (size[0] // frames.inputs, size[1]), Epilogue())
+        return self.finished(clips.overlapped(windows.values, frames), epilogue)
+
+    def flat_input_grad(
+        self, dy: Tensor, filters: Any, geometry: Geometry, size: Size, epilogue: Epilogue
+    ) -> Result:
         dy = self.arrange(dy)
         dx = self.blank_result(dy, (len(dy), geometry.in_channels, *size), epilogue)
         conv = self.described(geometry, dx.shape, is_planar(dx), is_planar(dy))
@@ -266,8 +297,14 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     ) -> PartialGrads:
         if not self.serves(geometry):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale, also)
+        pairs = [(self.arrange(a), self.arrange(b)) for a, b in filter(None, ((x, dy), also))]
+        if frames := geometry.frames:
+            pairs = [(clips.windows_of(a, frames), clips.by_frame(b, frames)) for a, b in pairs]
+            pairs = [(self.arrange(a), self.arrange(b)) for a, b in pairs]
+            geometry, x = clips.folded(geometry), pairs[0][0]
+            if sample_scale is not None:
+                sample_scale = sample_scale.repeat_interleave(frames.outputs)
         needs = self.needs(geometry, x.shape)
-        pairs = [tuple(map(self.arrange, pair)) for pair in ((x, dy), also) if pair is not None]
         layouts = [tuple(map(is_planar, pair)) for pair in pairs]
         other = (
             pairs.pop() if also and needs.takes_two and layouts[0] == layouts[1] else (None,) * 2

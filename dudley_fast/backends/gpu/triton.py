@@ -1,4 +1,4 @@
-"""The Triton kernels as a back end, with tiles chosen by rule."""
+"""The Triton kernels as a back end, with tiles chosen by rule. 3-D convs are cuDNN's."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,6 +11,7 @@ from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
 from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
+from . import cudnn
 from .kernels import head, modulation, normalisation, penalty, resampling
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
@@ -87,7 +88,7 @@ class TritonBackend:
         filters = []
         for geometry, _, v, _, bias, _ in layers:
             transposed = None
-            if arithmetic(dtype, geometry) == "tf32":
+            if arithmetic(dtype, geometry) == "tf32" and geometry.frames is None:
                 # Hopper reads TF32 operands only along the reduction, which differs by pass.
                 shape = geometry.groups, geometry.filter_length, geometry.group_outputs
                 transposed = blank(v, shape, dtype)
@@ -136,6 +137,8 @@ class TritonBackend:
         epilogue: Epilogue,
         tile: Tile | None = None,
     ) -> Result:
+        if geometry.frames:
+            return cudnn.conv(x, filters, geometry, epilogue)
         tile = tile or conv_tile(forward_product(x, geometry))
         return conv_forward(x, filters, geometry, epilogue, tile)
 
@@ -148,6 +151,8 @@ class TritonBackend:
         epilogue: Epilogue,
         tile: Tile | None = None,
     ) -> Result:
+        if geometry.frames:
+            return cudnn.input_grad(dy, filters, geometry, size, epilogue)
         as_run, run_size, product = input_grad_work(dy, geometry, size, epilogue)
         if as_run is not geometry and epilogue.addend is not None:
             epilogue = epilogue._replace(addend=as_rows(epilogue.addend)[:, :, None, None])
@@ -171,6 +176,8 @@ class TritonBackend:
         also: Pair | None = None,
         tile: Tile | None = None,
     ) -> PartialGrads:
+        if geometry.frames:
+            return cudnn.weight_grad(x, dy, geometry, with_bias, sample_scale, also)
         tile = tile or weight_grad_tile(weight_grad_product(dy, geometry))
         return conv_weight_grad(x, dy, geometry, with_bias, sample_scale, also, tile)
 

@@ -12,16 +12,14 @@ from torch import Tensor
 
 from ... import _torch
 from ...caches import cache_folder
-from ...layout import channels_last, is_channels_last, laid_out
+from ...layout import is_channels_last
 from ...plan.geometry import Geometry, Size
 from ...specs import Epilogue, Pair, PartialGrads, Result
-from ..aten import convs
-from . import kernels
+from . import cudnn, kernels
 from .agreement import TOLERANCES, Outcome, Terms, agrees
 from .kernels.compiling import Compiler
 from .kernels.conv_forward import forward_product
-from .kernels.conv_weight_grad import bias_grad, weight_grad_product
-from .kernels.epilogue import apply_epilogue
+from .kernels.conv_weight_grad import weight_grad_product
 from .kernels.filters import Filters
 from .kernels.launch import is_hopper
 from .kernels.tiles import ALL_TILES, Product, Tile, conv_candidates, weight_grad_candidates
@@ -76,14 +74,6 @@ def sum_splits(outcome: Result | PartialGrads) -> object:
     return outcome.weight.sum(0) if isinstance(outcome, PartialGrads) else None
 
 
-def finished(values: Tensor, epilogue: Epilogue, groups: int) -> Result:
-    """cuDNN's result with the epilogue in one more launch, if it has anything to do."""
-    steps = epilogue.bias, epilogue.addend, epilogue.slope, epilogue.late_addend
-    if all(step is None for step in steps) and not (epilogue.moments or epilogue.planar_copy):
-        return Result(laid_out(values, epilogue.planar).detach())
-    return apply_epilogue(values, epilogue, groups)
-
-
 def signature(epilogue: Epilogue) -> str:
     """The steps that the epilogue has, which each compile to another kernel."""
     steps = zip(Epilogue._fields, epilogue._replace(written=False), strict=True)
@@ -131,10 +121,9 @@ class TunedBackend(TritonBackend):
         epilogue: Epilogue,
         tile: Tile | None = None,
     ) -> Result:
-        def on_cudnn() -> Result:
-            values = convs.conv(x, filters.weight, None, geometry)
-            return finished(values, epilogue, geometry.groups)
-
+        on_cudnn = partial(cudnn.conv, x, filters, geometry, epilogue)
+        if geometry.frames:
+            return on_cudnn()
         on_tile = partial(super().conv, x, filters, geometry, epilogue)
         family = "forward", geometry, signature(epilogue)
         product = forward_product(x, geometry)
@@ -150,10 +139,9 @@ class TunedBackend(TritonBackend):
         epilogue: Epilogue,
         tile: Tile | None = None,
     ) -> Result:
-        def on_cudnn() -> Result:
-            values = convs.input_grad(dy, filters.weight, geometry, size)
-            return finished(values, epilogue, geometry.groups)
-
+        on_cudnn = partial(cudnn.input_grad, dy, filters, geometry, size, epilogue)
+        if geometry.frames:
+            return on_cudnn()
         on_tile = partial(super().input_grad, dy, filters, geometry, size, epilogue)
         as_run, _, product = input_grad_work(dy, geometry, size, epilogue)
         family = "input gradient", as_run, signature(epilogue)
@@ -170,10 +158,9 @@ class TunedBackend(TritonBackend):
         also: Pair | None = None,
         tile: Tile | None = None,
     ) -> PartialGrads:
-        def on_cudnn() -> PartialGrads:
-            weight = channels_last(convs.weight_grad(x, dy, geometry, also=also)[0])
-            return PartialGrads(weight[None], bias_grad(dy, sample_scale) if with_bias else None)
-
+        on_cudnn = partial(cudnn.weight_grad, x, dy, geometry, with_bias, sample_scale, also)
+        if geometry.frames:
+            return on_cudnn()
         on_tile = partial(super().weight_grad, x, dy, geometry, with_bias, sample_scale, also)
         family = "weight gradient", geometry, with_bias, sample_scale is not None, also is not None
         product = weight_grad_product(dy, geometry)

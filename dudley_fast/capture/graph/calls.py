@@ -11,7 +11,6 @@ from torch.autograd import Function
 
 from ... import reference
 from ...autograd.linearised import Rectify, by_row, constant_term
-from ...clips import flat_step
 from ...plan.geometry import Geometry, conv_geometry
 from ...plan.plans import Output, Plan, plan_of
 from ...plan.resampling import Axis, Resampling
@@ -22,8 +21,6 @@ def step_of(v: Tensor, options: Any, slope: float | None, normed: bool, biased: 
     """`options` are a `Link`'s."""
     if v.ndim == 2:
         return ConvStep(Geometry(v.shape[1], v.shape[0], is_linear=True), slope, normed, biased)
-    if v.ndim == 5:
-        return flat_step(v.shape, options, slope, normed, biased)
     output_padding: Any = (0, *options[4])[-2:] if options[4:] else None
     return ConvStep(conv_geometry(v.shape, *options[:4]), slope, normed, biased, output_padding)
 

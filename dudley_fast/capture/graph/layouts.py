@@ -6,7 +6,6 @@ import torch
 from torch.fx import Graph, Node
 
 from ...autograd.linearised import constant_term
-from ...clips import run_clips
 from ...dispatch import run_plan
 from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
@@ -26,7 +25,7 @@ def eager_planar(node: Node) -> bool | None:
 
 
 def is_indifferent(node: Node, effects: Effects) -> bool:
-    if node.target in (run_plan, run_clips, *PIECES) or op_name(node) == "size":
+    if node.target in (run_plan, *PIECES) or op_name(node) == "size":
         return True
     if not is_tensor(node) or effects.has_hidden_writes(node) or eager_planar(node) is None:
         return False

@@ -11,7 +11,6 @@ from torch.fx import Node
 from ... import _torch
 from ...autograd.library import LAYER, as_geometry
 from ...checks import FLOAT_DTYPES
-from ...clips import folding_pays
 from ...plan.geometry import same_padding
 from .effects import Effects
 from .nodes import (
@@ -20,15 +19,12 @@ from .nodes import (
     arguments_of,
     call_of,
     example,
-    has_fixed_shapes,
     is_tensor,
     nodes_in,
     operand,
     per_axis,
 )
 from .pieces import Piece
-
-TORCHS_OWN = "torch's own 3-D conv is as fast here"
 
 
 @dataclass(eq=False)
@@ -127,10 +123,6 @@ def as_link(node: Node, effects: Effects) -> Link | str:
     found = conv_options(given, weight.shape[2:]) if weight.ndim > 2 else ((), (), (), 1)
     if isinstance(found, str):
         return found
-    if weight.ndim == 5 and not has_fixed_shapes(v, found):
-        return "its kernel varies"
-    if weight.ndim == 5 and not folding_pays(weight, found, example(node).dtype):
-        return TORCHS_OWN
     if (norm := arguments_of(v, _torch.WEIGHT_NORM)) and norm["dim"] == 0:
         direction, g = norm["v"], norm["g"]
         if not effects.has_hidden_writes(v) and effects.can_delay(v, node, (direction, g)):

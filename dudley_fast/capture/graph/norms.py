@@ -33,7 +33,7 @@ def step_of(node: Node, call: Call) -> NormStep | None:
     given, shape = call.given, example(node).shape
     eps, momentum, groups = given["eps"], given.get("momentum", 0.0), given.get("num_groups")
     frozen = not given.get(call.op.updates_if, True)
-    if len(shape) > 4 or any(isinstance(each, Node) for each in (eps, momentum, groups)):
+    if len(shape) > 5 or any(isinstance(each, Node) for each in (eps, momentum, groups)):
         return None
     is_a_pixel = all(type(side) is int and side == 1 for side in shape[2:])
     if is_a_pixel and groups is not None:  # the statistics by channel would outweigh the values

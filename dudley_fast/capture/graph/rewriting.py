@@ -10,7 +10,6 @@ from torch.fx import Graph, Node, map_arg
 
 from ... import _torch
 from ...autograd.linearised import constant_term, selecting_amax
-from ...clips import depth_of, run_clips
 from ...dispatch import SharedWeights, run_plan, run_trunk
 from ...plan.steps import Gains
 from ..lazy_weight import lazy_weight
@@ -211,9 +210,6 @@ class Rewriter:
         unit = self.unit if place in self.region else None
         source = operand(run.nodes()[0])  # as it is after the edits so far
         node = self.call(place.next, run_plan, None, source, parameters, unit, None)
-        if links[0].ndim == 5:
-            depth = depth_of(example(links[0].v).shape, links[0].options)
-            node.target, node.args = run_clips, (*node.args, depth)
         layers = [
             (v, k.options, k.covers, k.slope, bool(k.g), bool(k.bias), *k.connections(), *gains)
             for k, ((v, *_), gains) in zip(links, operands, strict=True)

@@ -55,6 +55,9 @@ class Run:
 def as_images(node: Node) -> list[Any]:
     """Its shape as the kernels see it."""
     batch, channels, *sides = shape_of(node)
+    if len(sides) == 3:
+        are_fixed = type(sides[0]) is type(sides[1]) is int
+        sides[:2] = [sides[0] * sides[1] if are_fixed else f"{sides[0]} * {sides[1]}"]
     return [batch, channels, *[1] * (2 - len(sides)), *sides]
 
 
@@ -137,7 +140,7 @@ class RunFinder:
     def sum_after(self, run: Run) -> tuple[Node, Node] | None:
         """One that alone reads the run's result, and its other term, of the same shape."""
         link, tail = run.links[-1], run.last
-        if link.reshapes or link.ndim == 5 or len(tail.users) != 1:
+        if link.reshapes or len(tail.users) != 1:
             return None
         (node,) = tail.users
         other = (
@@ -195,8 +198,10 @@ class RunFinder:
         """The first run that reads its result. Other readers get that as an output."""
         link, tail = run.links[-1], self.tail_of(run)
         following = next((each for each in self.runs if self.origin_of(each) is tail), None)
-        # The frames are folded anew for each 3-D conv.
-        if following is None or 5 in (link.ndim, following.links[0].ndim):
+        if following is None:
+            return False
+        # A plan counts the frames from its own input on.
+        if following.links[0].ndim == 5 and (link.ndim != 5 or link.reshapes):
             return False
         is_read_elsewhere = not set(tail.users) <= set(following.nodes())
         if (len(tail.users) > 1 and not past_other_readers) or (
