@@ -51,8 +51,9 @@ class Epilogue(NamedTuple):
     keep_mask: bool = False
     written: bool = False  # the values may be overwritten while that mask is still needed
     late_addend: Tensor | None = None  # like `addend`
-    moments: bool = False  # sum the values, and their products with `partner`, by channel
-    partner: Tensor | None = None  # channels-last; the values themselves when absent
+    moments: bool = False  # sum the values, and their squares or products with `partner`
+    # A norm's input, channels-last. The slope is then the norm's, and applies only in the sums.
+    partner: Tensor | None = None
     planar: bool = False
     planar_copy: bool = False  # store the values a second time
 

@@ -147,3 +147,40 @@ def test_features_that_got_a_gradient_are_not_computed_twice_again():
         assert ("LinearisedGradient" in cases.graph_nodes(r1)) == takes_the_closed_form
         loss = scores.sum() + r1.sum() + features[0].sum()
         plain.assert_close(plain.grads(loss, fast.parameters()), truths)
+
+
+RETURNED = {
+    "a norm's result": lambda m, x: (
+        y := m.norm(m.first(x)).relu(),
+        m.head(m.second(y).flatten(1)),
+    ),
+    "a smooth op's": lambda m, x: (y := m.first(x).tanh(), m.head(m.second(y).flatten(1))),
+    "one before a smooth op": lambda m, x: (y := m.first(x), m.head(m.second(y.tanh()).flatten(1))),
+    "one with two readers": lambda m, x: (
+        y := m.first(x).relu(),
+        m.head((m.second(y) * y).flatten(1)),
+    ),
+    "a flattened one": lambda m, x: (y := m.first(x).relu().flatten(1), m.head(y)),
+    "one before its activation": lambda m, x: (y := m.first(x), m.head(y.relu().flatten(1))),
+}
+
+
+@pytest.mark.parametrize("name", RETURNED)
+def test_a_returned_value_retains_its_whole_gradient(name):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 1)
+            self.norm, self.head, self.body = nn.BatchNorm2d(16), nn.Linear(144, 1), RETURNED[name]
+
+        def forward(self, x):
+            return self.body(self, x)
+
+    twin, x, found = Model(), torch.randn(2, 3, 5, 5), []
+    for model in twin, df.accelerate(copy.deepcopy(twin)):
+        feature, scores = model(x)
+        feature.retain_grad()
+        (scores.square().sum() + feature.sum() / 100).backward(retain_graph=True)
+        found.append([feature.grad])
+    assert "Stack" in cases.graph_nodes(scores)
+    plain.assert_close(*found, 1e-4)

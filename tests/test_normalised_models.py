@@ -147,17 +147,47 @@ def test_a_changed_operand_is_refused_or_read_rightly(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["batch", "batch, cumulative"])
-def test_a_batch_norm_takes_its_sums_from_the_conv_before_it(name, device, launches):
+def test_a_batch_norm_takes_its_sums_from_the_convs_around_it(name, device, launches):
     fast, twin = pair(critic(name).to(device), torch.float32)
     x = torch.randn(3, 3, 19, 19, device=device)  # too many pixels for a program to sum alone
     for _ in range(3):
-        with torch.no_grad():
-            found, truths = ([model(x), *model.buffers()] for model in (fast, twin))
+        found, truths = (
+            [y := model(x), *model.buffers(), *plain.grads(y.sin().sum(), model.parameters())]
+            for model in (fast, twin)
+        )
         torch.testing.assert_close(found, truths, rtol=1e-4, atol=1e-4)
-    assert "normalise" in launches
+    assert "normalise_backward" in launches
     assert "norm_sums" not in launches
     assert "NormGradient" in compare(fast, twin, x, 1e-3)
-    assert "norm_sums" in launches
+    assert 0 < launches.count("norm_sums") <= launches.count("normalise_tangent")
+
+
+@pytest.mark.parametrize("use", ["two readers", "a hook", "a checkpoint"])
+def test_a_convs_sums_count_only_for_its_own_gradient(use, device, launches):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.front = nn.Sequential(nn.Conv2d(2, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+            self.left, self.right = nn.Conv2d(8, 4, 3, 2, 1, groups=2), nn.Conv2d(8, 3, 1)
+
+        def forward(self, x):
+            y = self.front(x)
+            if use == "two readers":
+                return self.left(y).square().mean() + self.right(y).square().mean(), x
+            return self.left(y).square().mean(), y if use == "a hook" else x
+
+    def clip(gradient):
+        gradient.data.clamp_(min=0)
+
+    x, found = torch.randn(2, 2, 5, 5, device=device), []
+    for model in pair(Model().to(device), torch.float32):
+        run = partial(checkpoint, model, use_reentrant=False) if use == "a checkpoint" else model
+        loss, feature = run(x)
+        if use == "a hook":
+            feature.register_hook(clip)
+        found.append(plain.grads(loss, model.parameters()))
+    plain.assert_close(*found, 1e-4)
+    assert "normalise_backward" in launches
 
 
 def test_a_checkpoint_and_a_frozen_weight():

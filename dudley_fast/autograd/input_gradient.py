@@ -18,6 +18,7 @@ from ..specs import Pair
 from .eager import leaves_to_eager
 from .engine import Grads, spread, will_use, without_autocast
 from .handover import Handover
+from .norm_sums import norm_before
 from .passes import Passes, Tensors
 from .recorded import differentiate_input_gradient
 from .saved import bound_backward, keep, recalled_with_extras
@@ -31,13 +32,14 @@ def input_gradient(
     prepared: Any,
     plain_weights: Any,
     masks: Tensors,
+    norm: Any,
 ) -> tuple[Any, list[Any]]:
     filters, _ = prepared
     deltas = passes.all_deltas(filters, masks, dys)
-    dx = passes.source_grad(filters, masks, dict(enumerate(deltas)))
+    dx, sums = passes.source_grad(filters, masks, dict(enumerate(deltas)), norm)
     # Only the derivatives of the unit's gradient matter, so its value is left 0.
     results = (dx,) if unit_dtype is None else (dx, dx.new_zeros(len(dx), dtype=unit_dtype))
-    return results, [deltas]
+    return (results, sums), [deltas]
 
 
 def tangent(
@@ -82,10 +84,14 @@ def recorded_input_gradient(
     `saved` are its filters, plain weights and masks. With a `unit_dtype`, the result is a pair:
     the input's gradient, and that of the unit of `linearised.py`.
     """
+    (offer, norm), options = norm_before(source), (source.passes, unit_dtype)
     with torch.no_grad():
-        outcome = bound_backward(source, input_gradient, (source.passes, unit_dtype), dys, saved)
+        outcome = bound_backward(source, input_gradient, options, dys, saved.joined(norm))
     if outcome is None:
         return None
+    (results, sums), deltas = outcome
+    if offer:
+        offer.leave(results[0], sums)
     start = len(saved.layouts[0].forms)
     parameters = source.parameters.with_plain(saved.tensors[start:])
     given = [dy for dy in dys if dy is not None]
@@ -97,7 +103,7 @@ def recorded_input_gradient(
     # PyTorch's convs take a call for each pair anyway, so waiting would only hold memory.
     if unit_dtype is None and not leaves_to_eager(source.passes.backend, given[0]):
         handover = source.handover = source.handover or Handover(source)
-    results = apply((source, saved, outcome, steps, handover), *given, *parameters)
+    results = apply((source, saved, results, deltas, steps, handover), *given, *parameters)
     return results[0] if unit_dtype is None else results
 
 
@@ -105,7 +111,7 @@ class InputGradient(Function):
     @staticmethod
     def forward(ctx: Any, computed: Any, *operands: Tensor) -> tuple[Tensor, ...]:
         """`operands` are the gradients that were given, and the parameters."""
-        source, saved, (results, deltas), ctx.steps, ctx.handover = computed
+        source, saved, results, deltas, ctx.steps, ctx.handover = computed
         ctx.passes, ctx.parameters = source.passes, source.parameters
         saved, dys = saved.joined(deltas), operands[: len(ctx.steps)]
         # The gradients themselves are needed only for their history, at orders past the second.

@@ -24,10 +24,15 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..backends import Backend
 from ..binding import Binding, Saved, in_plain_copy
-from ..layout import as_images, channels_last, from_images, laid_out, looks_planar
+from ..layout import as_images, channels_last, from_images, is_channels_last, laid_out, looks_planar
 from ..specs import Epilogue, Normalisation, Normalised, Result
 from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
+from .norm_sums import Offer
 from .saved import bound_backward, changed_parameter, keep, opened, recalled_with_extras, versions
+
+
+def kept_images(saved: tuple[Normalised, float | None]) -> Normalised:
+    return saved[0]._replace(x=as_images(saved[0].x))
 
 
 class NormPasses:
@@ -46,6 +51,15 @@ class NormPasses:
         self.dtype = next((each.dtype for each in norm[1:3] if each is not None), None)
         self.form = x.ndim, x.shape[2] if x.ndim == 5 else 1
         self.planar_input = x.ndim > 2 and looks_planar(as_images(x))
+        is_plain_batch = not (self.step.by_sample or self.step.frozen)
+        # A checkpoint gives each saved tensor back only once.
+        is_private = not ending.written and _torch.saving_hooks() is None
+        self.takes_sums = (
+            backend.waits_on_launches
+            and is_plain_batch
+            and is_private
+            and is_channels_last(as_images(x))
+        )
 
     def norm(self, *tensors: Tensor) -> Normalisation:
         given = iter(tensors)
@@ -62,20 +76,22 @@ class NormPasses:
         sums = tensors[-1] if len(tensors) > sum(self.present) else None
         source, norm = Result(as_images(x), moments=sums), self.norm(*tensors)
         y, (_, mask, statistics) = self.backend.normalise(source, norm, self.ending)
-        return self.returned(y), [(x, mask, statistics)] if self.records else []
+        return self.returned(y), [
+            (Normalised(x, mask, statistics), self.step.slope)
+        ] if self.records else []
 
     def backward(
-        self, learns: bool, records: bool, grads: Sequence[Tensor], _: Any, saved: Any
+        self, learns: bool, records: bool, _: int, grads: Sequence[Tensor], sums: Any, saved: Any
     ) -> tuple[Any, list[Any]]:
-        dy, kept = channels_last(as_images(grads[0])), Normalised(as_images(saved[0]), *saved[1:])
-        dtype = self.dtype if learns else None
-        dx, *d_affine = self.backend.normalise_backward(Result(dy), kept, self.step, dtype)
+        dy, kept = channels_last(as_images(grads[0])), kept_images(saved)
+        dtype, summed = self.dtype if learns else None, Result(dy, None, *sums)
+        dx, *d_affine = self.backend.normalise_backward(summed, kept, self.step, dtype)
         return (self.like_input(dx), *compress(d_affine, self.affine)), [dy] if records else []
 
     def tangent(
         self, learns: bool, grads: Sequence[Tensor], _: Any, saved: Any, dy: Tensor
     ) -> tuple[Any, list[Any]]:
-        u, kept = as_images(grads[0]), Normalised(as_images(saved[0]), *saved[1:])
+        u, kept = as_images(grads[0]), kept_images(saved)
         dtype = self.dtype if learns else None
         d_dy, d_x, d_weight, zeros = self.backend.normalise_tangent(u, dy, kept, self.step, dtype)
         # What moves only the mask gets zeros in eager, which optimisers and DDP tell from None.
@@ -112,7 +128,7 @@ def plain_twin(ctx: Any, saved: Saved, weight: Sequence[Tensor]) -> tuple[Any, l
         norm = passes.norm(*map(in_plain_copy, (*affine, *tensors[count:])))
         return [reference.normalised(x, norm)]
 
-    return twin, [opened(saved.first(1))[0][0], *tensors[:count]]
+    return twin, [opened(saved.first(1))[0][0].x, *tensors[:count]]
 
 
 class Normalise(Function):
@@ -127,6 +143,7 @@ class Normalise(Function):
             frozen = running if passes.step.frozen else ()
             ctx.passes, ctx.unsaved = passes, Unsaved((*affine[weights:], *frozen))
             keep(ctx, Saved(saved.layouts, saved.tensors + affine[:weights]))
+            ctx.dudley_fast_offer = Offer() if passes.takes_sums else None
         return y
 
     @staticmethod
@@ -136,12 +153,13 @@ class Normalise(Function):
         if grads[0] is None or not any(wanted):
             return (None,) * (2 + len(wanted))
         (saved, weight), records = recalled_with_extras(ctx), torch.is_grad_enabled()
-        options = passes, any(wanted[1:]), records
+        sums = offer.take(grads[0]) if (offer := ctx.dudley_fast_offer) else []
+        options = passes, any(wanted[1:]), records, len(sums)
         if not records:
-            outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved)
+            outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved, sums)
         else:
             with torch.no_grad():
-                outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved)
+                outcome = bound_backward(ctx, NormPasses.backward, options, grads, saved, sums)
         if outcome is None:
             twin, operands = plain_twin(ctx, saved, weight)
             seeds, _ = checked_grads(ctx, grads)

@@ -27,6 +27,7 @@ from ..plan.resampling import Resampling
 from ..plan.steps import SOURCE
 from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
 from .engine import will_use
+from .norm_sums import summing
 from .saved import changed_parameter
 
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
@@ -257,7 +258,8 @@ class Passes:
         """Each step's, from the highest that a gradient reaches down to the `lowest`."""
         entering, steps, later = self.entering(dys), self.plan.steps, dict[int, Tensor]()
         for k in reversed(range(lowest, max(entering) + 1)):
-            delta = self.delta(k, filters, later, entering.pop(k, None), masks[k])
+            ending = Epilogue(addend=entering.pop(k, None), slope=steps[k].slope, mask=masks[k])
+            delta = self.delta(k, filters, later, ending).values
             later = {j: each for j, each in later.items() if steps[j].reaches_back_past(k)}
             later[k] = delta
             yield k, delta
@@ -267,18 +269,14 @@ class Passes:
         k: int,
         filters: Sequence[Filters],
         later: Mapping[int, Tensor],
-        entering: Tensor | None,
-        mask: Tensor | None,
-        planar: bool = False,
-    ) -> Tensor:
-        """That of step `k` or the source, from the `later` steps' and any gradient `entering`."""
-        plan = self.plan
+        ending: Epilogue,
+    ) -> Result:
+        """That of step `k` or the source, from the `later` steps'. Its `ending` has the mask."""
+        plan, entering = self.plan, ending.addend
         if (reader := plan.shortcut_readers.get(k, k)) in later:
-            entering = self.input_grad(reader, filters, later[reader], Epilogue(addend=entering))
+            entering = self.input_grad(reader, filters, later[reader], Epilogue(addend=entering))[0]
         late = later.get(plan.residual_readers.get(k, k))
-        ending = Epilogue(
-            addend=entering, slope=plan.slopes[k], mask=mask, late_addend=late, planar=planar
-        )
+        ending = ending._replace(addend=entering, late_addend=late)
         if k + 1 not in later:
             assert entering is not None
             return self.ended(entering, ending._replace(addend=None))
@@ -286,27 +284,28 @@ class Passes:
             return self.ended(later[k + 1], ending)
         return self.input_grad(k + 1, filters, later[k + 1], ending)
 
-    def ended(self, dy: Tensor, ending: Epilogue) -> Tensor:
+    def ended(self, dy: Tensor, ending: Epilogue) -> Result:
         """A backward pass's epilogue, where no conv comes just before it."""
         dy = dy if ending.addend is None else dy + ending.addend
         if ending.mask is not None and ending.slope is not None:
             dy = self.backend.gate(dy, ending.mask, ending.slope)
-        return self.backend.arrange(dy if ending.late_addend is None else dy + ending.late_addend)
+        dy = dy if ending.late_addend is None else dy + ending.late_addend
+        return Result(self.backend.arrange(dy))
 
     def all_deltas(self, filters: Sequence[Filters], masks: Tensors, dys: Tensors) -> list[Tensor]:
         return [delta for _, delta in self.deltas(filters, masks, dys)][::-1]
 
     def input_grad(
         self, k: int, filters: Sequence[Filters], delta: Tensor, epilogue: Epilogue
-    ) -> Tensor:
+    ) -> Result:
         step, size = self.plan.steps[k], self.input_size(k)
         fused = Epilogue() if step.blur else epilogue
         if step.transposed:
-            dx = self.backend.conv(delta, filters[k], step.geometry, fused).values
+            dx = self.backend.conv(delta, filters[k], step.geometry, fused)
         else:
-            dx = self.backend.input_grad(delta, filters[k], step.geometry, size, fused).values
+            dx = self.backend.input_grad(delta, filters[k], step.geometry, size, fused)
         if step.blur:
-            dx = self.ended(self.blurred(k, filters, dx, self.adjoint_blur(k)), epilogue)
+            dx = self.ended(self.blurred(k, filters, dx.values, self.adjoint_blur(k)), epilogue)
         return dx
 
     def source_images_grad(
@@ -314,19 +313,22 @@ class Passes:
         filters: Sequence[Filters],
         masks: Tensors,
         deltas: Mapping[int, Tensor],
-        planar: bool,
+        ending: Epilogue,
         samples: int | None = None,
-    ) -> Tensor:
+    ) -> Result:
         """For the first `samples`. `deltas` has those of the steps that read the source."""
         later = {k: deltas[k][:samples] for k in self.plan.source_readers if k in deltas}
-        mask = None if (whole := masks[SOURCE]) is None else whole[:samples]
-        return self.delta(SOURCE, filters, later, None, mask, planar)
+        if (mask := masks[SOURCE]) is not None:
+            ending = ending._replace(slope=self.plan.slopes[SOURCE], mask=mask[:samples])
+        return self.delta(SOURCE, filters, later, ending)
 
     def source_grad(
-        self, filters: Sequence[Filters], masks: Tensors, deltas: Mapping[int, Tensor]
-    ) -> Tensor:
-        dx = self.source_images_grad(filters, masks, deltas, self.planar_input)
-        return dx if len(self.source_shape) == 4 else dx.view(self.source_shape).detach()
+        self, filters: Sequence[Filters], masks: Tensors, deltas: Mapping[int, Tensor], norm: Any
+    ) -> tuple[Tensor, Any]:
+        """With the sums for the `norm` before the plan, if there is one, which saved that."""
+        ending = (summing(*norm) if norm else Epilogue())._replace(planar=self.planar_input)
+        dx, _, sums, *_ = self.source_images_grad(filters, masks, deltas, ending)
+        return dx if len(self.source_shape) == 4 else dx.view(self.source_shape).detach(), sums
 
     def weight_grad(
         self,

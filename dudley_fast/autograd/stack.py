@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .. import _torch
-from ..binding import Binding, Saved
+from ..binding import NOTHING_SAVED, Binding, Saved
 from ..layout import as_images
 from ..specs import Pair
 from .engine import Grads, will_use, without_autocast
 from .features import Features
 from .input_gradient import recorded_input_gradient
+from .norm_sums import norm_before
 from .passes import Passes, Tensors, layers_of
 from .recorded import recorded_backward, stock_backward
 from .saved import Parameters, bound_backward, keep, recalled
@@ -70,7 +71,8 @@ def backward(
     plain_weights: Sequence[Tensor],
     masks: Tensors,
     operands: Any,
-    handed_over: Sequence[Pair | None] = (),
+    handed_over: Sequence[Pair | None],
+    norm: Any,
 ) -> tuple[Any, list[Any]]:
     (filters, _), (x, inputs) = prepared, operands
     partials, for_source = {}, {}
@@ -82,19 +84,25 @@ def backward(
             partials[k] = passes.weight_grad(k, own, True, also=pairs.pop(k, None))
         if k in passes.plan.source_readers:
             for_source[k] = delta
-    dx = passes.source_grad(filters, masks, for_source) if want_x else None
+    dx, sums = passes.source_grad(filters, masks, for_source, norm) if want_x else (None, None)
     partials |= {k: passes.weight_grad(k, pair, False) for k, pair in pairs.items()}
     grads = passes.parameter_grads(wanted, partials, sources, plain_weights)
     passes.zero_the_biases(grads, pairs, masks[: len(handed_over)], x)
-    return (dx, *grads), []
+    return ((dx, *grads), sums), []
 
 
 def fused_backward(
     ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, saved: Saved
 ) -> Grads | None:
     options, sources = (ctx.passes, want_x, wanted), ctx.parameters.sources(wanted)
-    outcome = bound_backward(ctx, backward, options, dys, saved, sources)
-    return outcome and outcome[0]
+    offer, norm = norm_before(ctx) if want_x else (None, NOTHING_SAVED)
+    outcome = bound_backward(ctx, backward, options, dys, saved.joined(norm), sources)
+    if outcome is None:
+        return None
+    grads, sums = outcome[0]
+    if offer and grads[0] is not None:
+        offer.leave(grads[0], sums)
+    return tuple(grads)
 
 
 def other_backward(
@@ -147,7 +155,7 @@ class Stack(Function):
         if not (has_work or pairs):
             return None, *grads
         saved = recalled(ctx)
-        both = saved.joined(pairs) if pairs else saved
+        both = saved.joined(pairs or NOTHING_SAVED)
         is_fused = has_work and not (torch.is_grad_enabled() or watched)
         if is_fused and (fused := fused_backward(ctx, want_x, wanted, dys, both)):
             return None, *fused

@@ -20,6 +20,7 @@ from ..plan.plans import Output, Plan, plan_of
 from ..plan.steps import ConvStep, UpsamplingStep
 from ..specs import Epilogue, Layer, Normalisation, Upsampler
 from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
+from .norm_sums import summing
 from .saved import bound_backward, keep, opened, recalled
 
 STATISTICS = 3  # a BatchNorm's running mean, running variance and count
@@ -93,11 +94,11 @@ class Trunk:
             if wanted[1 + k]:
                 partials[k] = backend.weight_grad(dz, source, geometry, with_bias=False)
             if k > 0 and (norm := blocks[k - 1].norm):
-                (z, mask, _), step = (kept := stages[k - 1][2]), norm.step
-                gating = Epilogue(slope=step.slope, mask=mask, moments=True, partner=z)
-                dy = backend.conv(dz, filters, geometry, Epilogue() if mask is None else gating)
+                kept, step = stages[k - 1][2], norm.step
+                ending = summing(kept, step.slope) if backend.waits_on_launches else Epilogue()
+                dy = backend.conv(dz, filters, geometry, ending)
                 dz, *d_affine = backend.normalise_backward(
-                    dy, kept._replace(mask=None), step, operands[len(blocks) + 2 * k - 2].dtype
+                    dy, kept, step, operands[len(blocks) + 2 * k - 2].dtype
                 )
                 d_affines[:0] = d_affine
             elif wanted[0]:

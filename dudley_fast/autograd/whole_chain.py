@@ -20,6 +20,7 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
+from ..specs import Epilogue
 from .engine import Grads, will_use, without_autocast
 from .passes import Partials, Passes, Tensors, layers_of
 from .recorded import differentiate_plan
@@ -41,8 +42,8 @@ class ScoresWithR1:
             filters, biases = passes.for_tangent(layers, filters)
         (scores,), masks, _ = passes.forward(layers, filters, images, True, False)
         deltas = passes.all_deltas(filters, masks, [torch.ones_like(scores)])
-        by_step, planar = dict(enumerate(deltas)), not is_channels_last(images)
-        g = passes.source_images_grad(filters, masks, by_step, planar, self.penalised)
+        by_step, ending = dict(enumerate(deltas)), Epilogue(planar=not is_channels_last(images))
+        g = passes.source_images_grad(filters, masks, by_step, ending, self.penalised).values
         results = scores, passes.backend.squared_norms(g)
         plain_weights = passes.plain_weights(parameters, filters)
         saved = (filters, biases), plain_weights, masks, deltas, x, g
@@ -59,7 +60,8 @@ def backward(
     if want_x:  # R1 is piecewise constant in x, so it adds nothing
         slopes = g
         if len(g) < len(x):
-            slopes = passes.source_images_grad(prepared[0], masks, dict(enumerate(deltas)), False)
+            by_step = dict(enumerate(deltas))
+            slopes = passes.source_images_grad(prepared[0], masks, by_step, Epilogue()).values
         dx = (slopes * c.view(-1, 1, 1, 1)).to(memory_format=memory_format(passes.planar_input))
         dx = dx.view(source.shape).detach()
     if wanted:

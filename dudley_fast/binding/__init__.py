@@ -7,9 +7,10 @@ it, its second records what it does, and from the third on that record is replay
 
 from .bindings import Binding, Bindings, forget_bindings
 from .recording import Computed, Recorder, do_not_replay, launch, launching, recorder
-from .saving import Saved, flattened, in_plain_copy
+from .saving import NOTHING_SAVED, Saved, flattened, in_plain_copy
 
 __all__ = [
+    "NOTHING_SAVED",
     "Binding",
     "Bindings",
     "Computed",

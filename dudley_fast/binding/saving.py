@@ -55,6 +55,9 @@ class Saved(NamedTuple):
         return Saved(self.layouts + other.layouts, self.tensors + other.tensors)
 
 
+NOTHING_SAVED = Saved((Layout((), (), is_replayed=True),))  # an empty tree
+
+
 def flattened(trees: Sequence[Any]) -> Saved:
     layouts, tensors = [], list[Tensor]()
 

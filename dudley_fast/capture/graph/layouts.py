@@ -10,7 +10,7 @@ from ...dispatch import run_plan
 from ...layout import is_channels_last, laid_out, looks_planar
 from . import calls
 from .effects import Effects
-from .nodes import call_of, example, is_tensor, op_name
+from .nodes import call_of, example, is_tensor, may_be_watched, op_name
 from .pieces import PIECES
 
 
@@ -46,6 +46,7 @@ def settle_layouts(graph: Graph, effects: Effects, results: Collection[Node]) ->
         if not is_tensor(node) or example(node).ndim < 3:
             continue
         particular = [user for user in node.users if not is_indifferent(user, effects)]
+        particular = list(node.users) if may_be_watched(node) else particular
         planar = counts_as_planar(node)
         if node in results:
             if effects.has_hidden_writes(node) or len(particular) == len(node.users):

@@ -131,6 +131,11 @@ def is_tensor(node: Any) -> bool:
     return isinstance(example(node), Tensor)
 
 
+def may_be_watched(node: Node) -> bool:
+    """Whether the caller can hook its gradient. All its readers must then read that very tensor."""
+    return node.graph.output_node() in node.users and bool(example(node).requires_grad)
+
+
 def storages(node: Any) -> set[int]:
     tensors = (value for value in _torch.tree_leaves(example(node)) if isinstance(value, Tensor))
     return set(map(_torch.storage_id, tensors))

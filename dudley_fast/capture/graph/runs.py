@@ -16,6 +16,7 @@ from .nodes import (
     is_in_place,
     is_reshape_of,
     is_tensor,
+    may_be_watched,
     operand,
     shape_of,
 )
@@ -214,7 +215,8 @@ class RunFinder:
         )
         if needs_the_sum and (link.slope is not None or link.reshapes):
             return False
-        if link.reshapes and (blur or following.has_a_shortcut_from_its_source):
+        needs_that_tensor = blur or following.has_a_shortcut_from_its_source or may_be_watched(tail)
+        if link.reshapes and needs_that_tensor:
             return False
         made, taken = as_images(link.nodes[0]), as_images(tail)
         flattens = taken[0] == made[0] and example(following.links[0].v).ndim == 2

@@ -190,7 +190,8 @@ def finish_strip(
             on = acc > 0
         if E.new_mask is not None:
             store_mask(E.new_mask, on, row_start, live, first, WIDTH)
-        acc = tl.where(on, acc, 0.0 if S.selects else acc * E.slope)
+        if E.partner is None:
+            acc = tl.where(on, acc, 0.0 if S.selects else acc * E.slope)
     if E.late_addend is not None:
         late = tl.load(E.late_addend + row_start + column[None, :], mask=inside, other=0.0)
         acc += late.to(tl.float32)
@@ -206,6 +207,8 @@ def finish_strip(
 
     if E.moments is not None:
         stored = values.to(tl.float32)
+        if E.partner is not None and E.slope is not None:
+            stored = tl.where(on, stored, 0.0 if S.selects else stored * E.slope)
         total = tl.sum(stored, axis=0)
         if E.partner is not None:
             partner = tl.load(E.partner + row_start + column[None, :], mask=inside, other=0.0)
