@@ -12,8 +12,10 @@ from .autograd.library import layer_op
 from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
 from .autograd.loss_scale import LossScale
 from .autograd.normalisation import NormPasses, apply_normalise
-from .autograd.passes import Passes, layers_of
-from .autograd.stack import Forward, SharedWeights, apply_stack
+from .autograd.operands import layers_of
+from .autograd.passes import Passes
+from .autograd.preparing import AllFilters, SharedWeights
+from .autograd.stack import Forward, apply_stack
 from .autograd.upsampling import Trunk, apply_upsampling
 from .autograd.walking import stock_results
 from .autograd.whole_chain import ScoresWithR1, apply_scores_and_r1
@@ -27,6 +29,7 @@ from .specs import Epilogue, Layer, Normalisation
 __all__ = [
     "SharedWeights",
     "is_traced",
+    "prepare_all",
     "run_norm",
     "run_plan",
     "run_trunk",
@@ -94,7 +97,7 @@ def run_plan(
         weights = None  # its filters are made for one size
     if weights is not None:
         sharing = plan.steps, plan.from_outside, x.shape, x.dtype, records
-        given = weights.prepared.get(sharing)
+        given = weights.find(sharing, x.dtype)
         tensors += given.tensors if given else ()
     role = "open" if unit is not None else given.layouts if given else weights is not None
     key = plan, x.shape, role, records, casts, forced_name.get()
@@ -121,6 +124,26 @@ def run_plan(
         outputs, _ = binding.run(*tensors)  # a Function would add nothing but its cost
     results: tuple[Tensor, ...] = outputs
     return results
+
+
+def prepare_all(
+    plans: tuple[Plan, ...], parameters: Sequence[Tensor], dtype: torch.dtype
+) -> Sequence[SharedWeights]:
+    """The `weights` of each plan, from one launch, where launches count."""
+    key = plans, dtype, forced_name.get()
+    if (binding := FORWARD_PASSES.find(key, parameters)) is None:
+        like, work = parameters[0].new_empty(0, dtype=dtype), None
+        if not checks.in_plain_memory(parameters):
+            return [SharedWeights() for _ in plans]
+        if (backend := backend_for(like)).waits_on_launches:
+            work = AllFilters(plans, backend, dtype)
+            work.check(like, parameters)
+        binding = FORWARD_PASSES.add(key, parameters, work)
+    if binding.work is None:
+        return [SharedWeights() for _ in plans]
+    with _torch.autocast_off(), torch.no_grad():
+        _, saved = binding.run(*parameters)
+    return [SharedWeights((dtype, each)) for each in saved.apart()]
 
 
 def stock_outputs(

@@ -1,5 +1,6 @@
 """Small models with the idioms of the repositories in docs/codebases.md."""
 
+import copy
 import math
 
 import pytest
@@ -174,3 +175,34 @@ def test_a_critic_that_is_frozen_between_phases_trains_as_in_eager():
         results.append([*seen, *critic.parameters()])
     plain.assert_close(*results)
     assert stock_convs(fast(real)) == 0 < stock_convs(twin(real))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda y: y.var(0, unbiased=False),
+        lambda y: torch.var(y, -3, keepdim=True),
+        lambda y: y.var(dim=[1], correction=0),
+        lambda y: y.var((0, 1)),
+        lambda y: y.var(False),
+    ],
+)
+def test_a_minibatch_deviation(spelling):
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, 16, 1)
+
+        def forward(self, x):
+            variance = spelling(self.conv(x))
+            return (variance + 1e-3).sqrt().mean() * x.mean((1, 2, 3)), variance
+
+    twin, x, found = Critic(), torch.randn(6, 3, 10, 10) + 3, []
+    x[:, :, 0] = x[0, :, 0]
+    for model in twin, df.accelerate(copy.deepcopy(twin)):
+        scores, r1, variance = df.scores_and_r1(model, x, has_aux=True)
+        found.append([scores, r1, variance, *plain.grads(r1.sum(), [model.conv.weight])])
+    plain.assert_close(*found, 1e-4)
+    assert torch.equal(found[0][2] == 0, found[1][2] == 0)
+    nodes = " ".join(cases.graph_nodes(variance))
+    assert ("Var" in nodes) == (variance.ndim < 3)

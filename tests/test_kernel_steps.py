@@ -168,3 +168,29 @@ def test_float32_follows_torchs_precision_settings(api, allowed, device):
         x = torch.randn(shape, device=device)
         error = plain.error(layer.to(device)(x), plain.twin(layer, torch.float64)(x.double()))
         assert (error > 1e-5) == rounds
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_one_launch_prepares_all_the_runs_of_a_graph(captured, device, native):
+    layers = [df.WNConv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.ConvTranspose2d(4, 3, 2)]
+    layers += [nn.GroupNorm(1, 3), nn.Conv2d(3, 2, 1)]
+
+    class Custom(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    twin = cases.shaken((Custom if captured else nn.Sequential)(*layers)).to(device)
+    fast, twin = df.accelerate(copy.deepcopy(twin)), twin.double()
+    for _ in range(5):  # until it is replayed
+        x, found = torch.randn(2, 2, 4, 4, device=device), []
+        native.launches.clear()
+        for model, images in (fast, x), (twin, x.double()):
+            with df.use_backend("native" if model is fast else "aten"):
+                scores, r1 = plain.scores_and_r1(model, images)
+            grads = plain.grads(scores.sin().sum() + r1.sum(), model.parameters())
+            found.append([scores, r1, torch.cat([each.flatten() for each in grads])])
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.mul_(1.25)
+        plain.assert_close(*found, 1e-3)
+        assert native.launches.count("prepare_filters") == 1

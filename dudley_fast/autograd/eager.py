@@ -17,7 +17,8 @@ from ..backends.aten.backend import AtenBackend
 from ..backends.aten.convs import trips_onednn
 from ..layout import memory_format
 from ..plan.steps import SOURCE, ConvStep
-from .passes import Passes, layers_of, taps_of
+from .operands import layers_of, taps_of
+from .passes import Passes
 from .resampling import resample
 from .sharding import may_be_sharded
 from .walking import walked
@@ -121,7 +122,7 @@ class EagerCalls:
     def read(self, parameters: Sequence[Tensor], k: int, x: Tensor) -> Tensor:
         if (blur := self.plan.steps[k].blur) is None:
             return x
-        taps = taps_of(self.plan, k, parameters, x.dtype).clone()  # as in `Passes.copied_taps`
+        taps = taps_of(self.plan, k, parameters, x.dtype).clone()  # as in `copied_taps`
         return resample(x, taps, blur, planar=True)
 
     def affine(self, parameters: Sequence[Tensor], k: int, x: Tensor) -> Tensor:

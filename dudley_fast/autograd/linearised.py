@@ -26,7 +26,8 @@ from ..plan.plans import Plan
 from .engine import Grads, autocast_dtype, backward_pass, wanted_grads, without_autocast
 from .input_gradient import recorded_input_gradient
 from .loss_scale import LossScale
-from .passes import Passes, layers_of
+from .operands import layers_of
+from .passes import Passes
 from .saved import Parameters, restored, save
 from .walking import stock_blur, walked
 

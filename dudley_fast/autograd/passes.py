@@ -11,10 +11,8 @@ Every Function is made of these, and so is every way to take R1.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import checks, reference
@@ -28,26 +26,12 @@ from ..plan.steps import SOURCE
 from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
 from .engine import will_use
 from .norm_sums import summing
+from .operands import copied_taps, to_prepare
 from .saved import changed_parameter
 
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
 Partials = tuple[PartialGrads, Tensor | None]  # and the bias's gradient, if it is not among them
 Held = dict[int, Tensor]  # earlier values, by the step that will read or add each
-
-
-def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
-    layers = []
-    for step, place in zip(plan.steps, plan.places, strict=True):
-        v, *others = parameters[place]
-        g, bias = others[0] if step.normed else None, others[-1] if step.biased else None
-        layers.append(Layer(step.geometry, step.slope, v, g, bias, step.gains))
-    return layers
-
-
-def taps_of(plan: Plan, k: int, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Those of step `k`'s blur, which are among the last of `tensors`."""
-    blur: Any = plan.steps[k].blur
-    return tensors[plan.taps_places[k]].to(dtype).reshape(-1, 1, blur.rows.taps, blur.columns.taps)
 
 
 def mark_of(parameter: Tensor) -> tuple[Any, ...]:
@@ -124,25 +108,14 @@ class Passes:
 
     def filters(self, parameters: Sequence[Tensor], source_learns: bool | None) -> list[Filters]:
         """Each step's, and then any taps. `source_learns` is None if no backward pass follows."""
-        # A back end takes a bias to have one value a filter.
-        pairs = zip(self.plan.steps, layers_of(self.plan, parameters), strict=True)
-        layers = [layer._replace(bias=None) if step.transposed else layer for step, layer in pairs]
+        layers = to_prepare(self.plan, parameters)
         filters = self.backend.prepare(layers, self.dtype)
         for k, layer in enumerate(layers if source_learns is not None else ()):
             # After a change to a normalised `v`, only an input's gradient is still possible.
             outlives_v = (source_learns and self.plan.from_outside) or self.is_frozen[k]
             if layer.gains.weight != 1 or (outlives_v and layer.g is not None):
                 filters[k] = self.backend.lasting_filters(filters[k], layer)
-        return [*filters, *self.copied_taps(parameters)]
-
-    def copied_taps(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """In one launch. DDP writes to buffers between a forward pass and its backward pass."""
-        if not (places := self.plan.taps_places):
-            return []
-        given = [parameters[place].detach().flatten() for place in places.values()]
-        joined, ends = torch.cat(given).to(self.dtype), [0, *accumulate(map(len, given))]
-        parts = [joined[start:end] for start, end in pairwise(ends)]
-        return [taps_of(self.plan, k, parts, self.dtype) for k in places]
+        return [*filters, *copied_taps(self.plan, parameters, self.dtype)]
 
     def plain_weights(self, parameters: Sequence[Tensor], filters: Sequence[Filters]) -> Tensors:
         """To be saved, with the copies in the place of the taps."""
@@ -182,11 +155,10 @@ class Passes:
             held[reader] = x
         if step.shortcut is not None:
             x, held[k] = held[k], x
-        return self.blurred(k, filters, x, step.blur) if step.blur else x
-
-    def blurred(self, k: int, filters: Sequence[Filters], x: Tensor, blur: Resampling) -> Tensor:
+        if step.blur is None:
+            return x
         taps = filters[self.plan.taps_places[k]]
-        return self.backend.resample(x, taps, blur, self.backend.planar)
+        return self.backend.resample(x, taps, step.blur, self.backend.planar)
 
     def applied(
         self, k: int, filters: Sequence[Filters], x: Tensor, epilogue: Epilogue, held: Held
@@ -304,9 +276,16 @@ class Passes:
             dx = self.backend.conv(delta, filters[k], step.geometry, fused)
         else:
             dx = self.backend.input_grad(delta, filters[k], step.geometry, size, fused)
-        if step.blur:
-            dx = self.ended(self.blurred(k, filters, dx.values, self.adjoint_blur(k)), epilogue)
-        return dx
+        if step.blur is None:
+            return dx
+        return self.back_through_blur(k, filters[self.plan.taps_places[k]], dx.values, epilogue)
+
+    def back_through_blur(self, k: int, taps: Tensor, dy: Tensor, ending: Epilogue) -> Result:
+        blur, mask, slope = self.adjoint_blur(k), ending.mask, ending.slope
+        if mask is None or slope is None or ending.addend is not None:
+            return self.ended(self.backend.resample(dy, taps, blur, self.backend.planar), ending)
+        dx = self.backend.gated_resample(dy, taps, blur, mask, slope)
+        return self.ended(dx, ending._replace(mask=None))
 
     def source_images_grad(
         self,

@@ -18,7 +18,8 @@ from ..specs import Layer
 from . import primitives, resampling
 from .engine import Grads, checked_grads, differentiate_again, wanted_grads
 from .features import Features
-from .passes import Passes, Tensors, layers_of
+from .operands import layers_of
+from .passes import Passes, Tensors
 from .primitives import Gate, PreparedWeight, Site, WithHistory
 from .saved import Parameters, changed_parameter, opened
 from .walking import stock_results, walked

@@ -15,17 +15,12 @@ from .engine import Grads, will_use, without_autocast
 from .features import Features
 from .input_gradient import recorded_input_gradient
 from .norm_sums import norm_before
-from .passes import Passes, Tensors, layers_of
+from .operands import layers_of
+from .passes import Passes, Tensors
+from .preparing import SharedWeights
 from .recorded import recorded_backward, stock_backward
 from .saved import Parameters, bound_backward, keep, recalled
 from .sharding import lasting
-
-
-class SharedWeights:
-    """For runs of the same steps on the same parameters, which nothing changes in between."""
-
-    def __init__(self) -> None:
-        self.prepared: dict[object, Saved] = {}
 
 
 class Forward:
@@ -127,7 +122,7 @@ class Stack(Function):
     ) -> Any:
         """`call`: a `Forward`'s binding, any shared filters and their key, a list for sums."""
         binding, weights, key, sums = call
-        if weights is not None and (given := weights.prepared.get(key)):
+        if weights is not None and (given := weights.find(key, operands[0].dtype)):
             outputs, saved = binding.run(*operands, *given.tensors)
             saved = given.joined(saved)
         else:

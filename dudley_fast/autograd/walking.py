@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..plan.plans import Plan
 from ..plan.steps import SOURCE
-from .passes import layers_of, taps_of
+from .operands import layers_of, taps_of
 
 Op = Callable[[int, Tensor], Tensor]  # for the step of that number
 

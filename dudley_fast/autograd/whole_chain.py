@@ -22,7 +22,8 @@ from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
 from ..specs import Epilogue
 from .engine import Grads, will_use, without_autocast
-from .passes import Partials, Passes, Tensors, layers_of
+from .operands import layers_of
+from .passes import Partials, Passes, Tensors
 from .recorded import differentiate_plan
 from .saved import Parameters, bound_backward, keep, opened, recalled
 from .stack import Forward, apply_stack

@@ -114,6 +114,11 @@ class Backend(Protocol):
     def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
         """Blur and resampling, from any layout."""
 
+    def gated_resample(
+        self, x: Tensor, taps: Tensor, step: Resampling, mask: Tensor, slope: float
+    ) -> Tensor:
+        """`resample`, and then `gate`."""
+
     def squared_norms(self, g: Tensor) -> Tensor:
         """Each sample's squared norm, in at least float32."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,11 @@ class Saved(NamedTuple):
     def first(self, count: int) -> "Saved":
         layouts = self.layouts[:count]
         return Saved(layouts, self.tensors[: sum([len(layout.forms) for layout in layouts])])
+
+    def apart(self) -> list["Saved"]:
+        """One for each tree."""
+        flat = iter(self.tensors)
+        return [Saved((each,), tuple(islice(flat, len(each.forms)))) for each in self.layouts]
 
     def joined(self, other: "Saved") -> "Saved":
         return Saved(self.layouts + other.layouts, self.tensors + other.tensors)

@@ -122,6 +122,8 @@ def image_steps(gpu, dtype):
         taps = x.new_empty(filters, 1, step.rows.taps, step.columns.taps)
         y = resample(x, taps, step, planar=False)
         y.backward(y.detach())
+        mask = y.new_empty(y.numel() // (1 if shape[1] % 8 else 8), dtype=torch.uint8)
+        backend_for(x).gated_resample(x.detach(), taps, step, mask, 0.2)
     x, *others = (
         images(*shape, dtype=dtype).requires_grad_()
         for shape in ((32, 256, 8, 8), (32, 256, 1, 1), (32, 1, 8, 8), (1, 256, 1, 1))

@@ -221,6 +221,11 @@ class AtenBackend:
     def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
         return resampling.resample(x, taps, step, planar)
 
+    def gated_resample(
+        self, x: Tensor, taps: Tensor, step: Resampling, mask: Tensor, slope: float
+    ) -> Tensor:
+        return self.gate(self.resample(x, taps, step, self.planar), mask, slope)
+
     def squared_norms(self, g: Tensor) -> Tensor:
         return reference.widened(g).square().sum((1, 2, 3))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...layout import blank_images, is_channels_last
 from ...plan.geometry import Geometry, Size
 from ...plan.plans import Sizes
+from ...plan.resampling import Resampling
 from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
 from . import cudnn
@@ -186,6 +187,11 @@ class TritonBackend:
 
     def activate(self, x: Tensor, slope: float, keep_mask: bool) -> Result:
         return apply_epilogue(x, Epilogue(slope=slope, keep_mask=keep_mask))
+
+    def gated_resample(
+        self, x: Tensor, taps: Tensor, step: Resampling, mask: Tensor, slope: float
+    ) -> Tensor:
+        return resampling.resample(x, taps, step, False, mask, slope)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:
         return apply_epilogue(dy, Epilogue(slope=slope, mask=mask)).values

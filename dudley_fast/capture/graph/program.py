@@ -20,8 +20,10 @@ from .reports import Products
 from .resampling import find_resamplings
 from .rewriting import Rewriter
 from .runs import RunFinder
+from .sharing import prepare_together, share_weights
 from .tidying import skip_round_trips, tidy
 from .trunks import find_trunks
+from .variances import replace_variances
 
 CLOSED_FORM_HOLDS = "every op up to the scores is piecewise linear and keeps the samples apart"
 UNTIL_FEATURES_LEARN = ", for as long as no returned feature gets a gradient"
@@ -78,8 +80,11 @@ class Program:
         in_runs = [link.blur for run in runs for link in run.links]
         apart = [piece for piece in pieces if piece not in in_runs]
         rewriter.rewrite(runs, trunks, apart, input_learns)
-        self.forward = GraphModule(root, graph).forward
+        share_weights(rewriter)
+        prepare_together(rewriter, device)
         self.chain = find_chain(root, graph, effects, returned)
+        replace_variances(graph)
+        self.forward = GraphModule(root, graph).forward
         self.closed_form = None
         if isinstance(region, Region):
             scores = rewriter.current(region.scores)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from ... import _torch
 from ...autograd.linearised import constant_term, selecting_amax
-from ...dispatch import SharedWeights, run_plan, run_trunk
+from ...dispatch import run_plan, run_trunk
 from ...plan.steps import Gains
 from ..lazy_weight import lazy_weight
 from . import calls
@@ -26,7 +26,6 @@ from .nodes import (
     example,
     has_fixed_shapes,
     is_in_place,
-    nodes_in,
     operand,
     set_arguments,
     shape_of,
@@ -81,9 +80,8 @@ class Rewriter:
         for node in between:
             is_free = node.target is run_normalisation and counts_as_planar(node)
             node.args = *node.args, node in planar or (None if is_free else False)
-        for k, fused in enumerate(self.fused):
+        for fused in self.fused:
             fused.node.update_arg(0, self.plan(fused, planar, from_outside))
-            self.share_weights(fused, self.fused[:k])
 
     def hand_on_sums(self, fused: FusedRun) -> bool:
         """To a BatchNorm that alone reads the run's last result, if there is one."""
@@ -276,25 +274,10 @@ class Rewriter:
             fused.node, calls.planned(examples, outputs, from_outside, fused.source_slope)
         )
 
-    def constant(self, place: Node, value: object) -> Node:
-        setattr(self.root, name := f"dudley_fast_{place.name}", value)
+    def constant(self, place: Node, value: object, role: str = "") -> Node:
+        setattr(self.root, name := f"dudley_fast_{role}{place.name}", value)
         with self.graph.inserting_before(place):
             return self.graph.create_node("get_attr", name)
-
-    def share_weights(self, fused: FusedRun, earlier: Sequence[FusedRun]) -> None:
-        """As where `forward` runs one critic on real and on fake."""
-        parameters, head = fused.node.args[2], fused.links[0].nodes[0]
-        for other in earlier:
-            if (
-                other.node.args[2] == parameters
-                and other.layers == fused.layers
-                and self.effects.modes[other.links[0].nodes[0]] == self.effects.modes[head]
-                and not any(map(self.effects.is_written, nodes_in(parameters)))
-            ):
-                if other.node.args[4] is None:
-                    other.node.update_arg(4, self.call(other.node, SharedWeights))
-                fused.node.update_arg(4, other.node.args[4])
-                return
 
     def fuse_piece(self, piece: Piece) -> Node:
         """Its call still lacks its result's format."""

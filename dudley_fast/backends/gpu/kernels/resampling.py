@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....layout import blank_images, dense_images, image_size, is_channels_last
 from ....plan.resampling import Resampling
+from .epilogue import load_mask
 from .indexing import SIZES, element_offsets, widen, within
 from .launch import launch, needs_wide_offsets
 from .tiles import ceil_div
@@ -39,6 +40,8 @@ def resample_kernel(
     x: tl.tensor,
     taps: tl.tensor,
     y: tl.tensor,
+    mask: tl.tensor,
+    slope: tl.tensor,
     batch: tl.tensor,
     in_h: tl.tensor,
     in_w: tl.tensor,
@@ -63,17 +66,21 @@ def resample_kernel(
     CELLS: tl.constexpr,
     LANES: tl.constexpr,
     WIDE: tl.constexpr,
+    MASK_PER_BYTE: tl.constexpr,
+    SELECTS: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same pixels.
     PARTS: tl.constexpr = (CHANNELS + LANES - 1) // LANES
     program = tl.program_id(0)
-    channel = program % PARTS * LANES + tl.arange(0, LANES)[None, :]
+    first = program % PARTS * LANES
+    channel = first + tl.arange(0, LANES)[None, :]
     phase_w, phase_h = program // PARTS % UP_W, program // (PARTS * UP_W) % UP_H
     cell = widen(program // (PARTS * UP_W * UP_H), WIDE) * CELLS + tl.arange(0, CELLS)[:, None]
     cells_h, cells_w = tl.cdiv(out_h, UP_H), tl.cdiv(out_w, UP_W)
     sample, cell_h, cell_w = cell // cells_w // cells_h, cell // cells_w % cells_h, cell % cells_w
     out_y, out_z = cell_h * UP_H + phase_h, cell_w * UP_W + phase_w
-    live = (sample < batch) & (out_y < out_h) & (out_z < out_w) & (channel < CHANNELS)
+    exists = (sample < batch) & (out_y < out_h) & (out_z < out_w)
+    live = exists & (channel < CHANNELS)
     first_h, top = first_tap_and_input(phase_h, cell_h, UP_H, DOWN_H, PAD_H)
     first_w, left = first_tap_and_input(phase_w, cell_w, UP_W, DOWN_W, PAD_W)
     channel, in_pixels = widen(channel, WIDE), widen(in_h, WIDE) * in_w
@@ -98,11 +105,22 @@ def resample_kernel(
             values = tl.load(x + offsets, mask=live & has_row & has_column & has_tap, other=0.0)
             total += weight.to(tl.float32) * values.to(tl.float32)
     pixel, pixels = out_y * out_w + out_z, widen(out_h, WIDE) * out_w
+    if mask is not None:
+        start = (sample * pixels + pixel) * CHANNELS
+        on = load_mask(mask, start, exists, first, CHANNELS, LANES, MASK_PER_BYTE)
+        total = tl.where(on, total, 0.0 if SELECTS else total * slope)
     offsets = element_offsets(sample, pixel, channel, pixels, CHANNELS, PLANAR_Y)
     tl.store(y + offsets, total.to(y.dtype.element_ty), mask=live)
 
 
-def resample(x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
+def resample(
+    x: Tensor,
+    taps: Tensor,
+    step: Resampling,
+    planar: bool,
+    mask: Tensor | None = None,
+    slope: float | None = None,
+) -> Tensor:
     x, (batch, channels, *size) = dense_images(x), x.shape
     (rows, columns), (height, width) = step.axes, step.output_size(image_size(x))
     y = blank_images(x, (batch, channels, height, width), planar)
@@ -114,10 +132,11 @@ def resample(x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
     launch(
         resample_kernel,
         blocks * rows.up * columns.up * ceil_div(channels, lanes),
-        *(x, taps, y, batch, *size, height, width),
+        *(x, taps, y, mask, slope, batch, *size, height, width),
         *(*rows[:4], *columns[:4], step.flipped, step.replicates),
         *(taps.stride(0) * (len(taps) > 1), *taps.stride()[2:]),
         *(channels, planar_x, planar, cells, lanes, needs_wide_offsets(x, y)),
+        *(0 if mask is None else y.numel() // mask.numel(), slope == 0),
         warps=8,
         registers=255,
     )
