@@ -79,6 +79,10 @@ def saving_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def clear_saved_unless_retained(ctx: Any) -> None:
+    ctx.maybe_clear_saved_tensors()
+
+
 def output_forms(ctx: Any) -> list[tuple[list[int], torch.dtype]]:
     return [(output.shape, output.dtype) for output in ctx._input_metadata]
 

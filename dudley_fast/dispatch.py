@@ -127,20 +127,23 @@ def run_plan(
 
 
 def prepare_all(
-    plans: tuple[Plan, ...], parameters: Sequence[Tensor], dtype: torch.dtype
-) -> Sequence[SharedWeights]:
+    plans: tuple[Plan, ...], parameters: Sequence[Tensor]
+) -> Sequence[SharedWeights | None]:
     """The `weights` of each plan, from one launch, where launches count."""
-    key = plans, dtype, forced_name.get()
-    if (binding := FORWARD_PASSES.find(key, parameters)) is None:
-        like, work = parameters[0].new_empty(0, dtype=dtype), None
+    first, name, apart = parameters[0], forced_name.get(), (None,) * len(plans)
+    if first.is_cpu and name is None:
+        return apart
+    dtype = autocast_dtype(first) or first.dtype
+    if (binding := FORWARD_PASSES.find(key := (plans, dtype, name), parameters)) is None:
         if not checks.in_plain_memory(parameters):
-            return [SharedWeights() for _ in plans]
+            return apart
+        like, work = first.new_empty(0, dtype=dtype), None
         if (backend := backend_for(like)).waits_on_launches:
             work = AllFilters(plans, backend, dtype)
             work.check(like, parameters)
         binding = FORWARD_PASSES.add(key, parameters, work)
     if binding.work is None:
-        return [SharedWeights() for _ in plans]
+        return apart
     with _torch.autocast_off(), torch.no_grad():
         _, saved = binding.run(*parameters)
     return [SharedWeights((dtype, each)) for each in saved.apart()]

@@ -19,6 +19,7 @@ import dudley_fast as df
 from dudley_fast import dispatch
 from dudley_fast.autograd import saved
 from dudley_fast.binding import Binding, Bindings, bindings, forget_bindings
+from dudley_fast.measuring import peak_bytes
 from dudley_fast.plan.geometry import Geometry
 from dudley_fast.plan.plans import Output, plan_of
 from dudley_fast.plan.steps import ConvStep
@@ -367,3 +368,34 @@ def test_autograd_takes_a_warm_steps_gradients_without_copying_them(loss_of, bac
     with df.use_backend(backend):
         warm(lambda: (critic.zero_grad(), loss_of(df, critic, x).backward()))
     assert addresses == {parameter: parameter.grad.data_ptr() for parameter in critic.parameters()}
+
+
+@pytest.mark.parametrize("name", ["critic", "generator"])
+def test_a_replayed_backward_pass_frees_as_it_goes_unless_the_graph_is_retained(name):
+    def block():
+        if name == "critic":
+            return [nn.Conv2d(128, 128, 5, 1, 2), nn.LeakyReLU(0.2)]
+        return [nn.ConvTranspose2d(128, 128, 5, 1, 2, bias=False), nn.BatchNorm2d(128), nn.ReLU()]
+
+    model = df.accelerate(nn.Sequential(*block(), *block(), *block(), *block()[:1]))
+    x, found = torch.randn(9, 128, 16, 16), {}
+
+    def step(retains):
+        loss = model(x).square().sum()
+        found[retains] = torch.autograd.grad(loss, list(model.parameters()), retain_graph=retains)
+        if retains:
+            loss.backward(inputs=[model[0].weight])
+            assert torch.equal(model[0].weight.grad, found[True][0])
+            model.zero_grad()
+
+    for _ in range(WARM + 1):
+        step(False), step(True)
+    assert all(map(torch.equal, found[False], found[True]))
+
+    def peak(retains):
+        def work():
+            plain.grads(model(x).sum(), model.parameters(), retain_graph=retains)
+
+        return [peak_bytes(work, x.device) for _ in range(3)][-1]
+
+    assert peak(False) <= peak(True) - x.nbytes

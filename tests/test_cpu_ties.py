@@ -135,6 +135,21 @@ def test_filters_that_give_zeros_of_their_own(kernel, stride, kind, backend):
         assert torch.equal(ours == 0, truth == 0)
 
 
+@pytest.mark.parametrize("samples", [3, 30])
+def test_large_filters_that_are_masked_only_near_their_end(samples, backend):
+    """They are looked through while the pass runs, which is then done again."""
+    geometry = Geometry(128, 160, 3, 3, 1, 1, 1, 1)
+    layer, x, dy = bare_operands(geometry, (samples, 128, 12, 12))
+    assert backend.needs(geometry, x.shape)[1::2] == ("winograd", 0)
+    layer.v[-1, :, 1:] = x[:, :, ::3] = 0
+    ours, truth = results(backend, layer, x, dy)[0], exact_passes(layer, x, dy)[0]
+    assert (truth == 0).any()
+    assert torch.equal(ours == 0, truth == 0)
+    pruned = layer.v.clone()
+    pruned[0, 0] = 0
+    assert torch.equal(ours[:, 1:], results(backend, layer._replace(v=pruned), x, dy)[0][:, 1:])
+
+
 @pytest.mark.parametrize(("kernel", "stride"), WINOGRAD)
 def test_a_tap_whose_inputs_and_deltas_never_meet_has_no_gradient(kernel, stride, backend):
     layer, x, dy = winograd_operands(backend, kernel, stride)

@@ -175,11 +175,16 @@ def test_one_launch_prepares_all_the_runs_of_a_graph(captured, device, native):
     layers = [df.WNConv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.ConvTranspose2d(4, 3, 2)]
     layers += [nn.GroupNorm(1, 3), nn.Conv2d(3, 2, 1)]
 
-    class Custom(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x).tanh()
+    class Custom(nn.Module):
+        def __init__(self, body):
+            super().__init__()
+            self.body = body
 
-    twin = cases.shaken((Custom if captured else nn.Sequential)(*layers)).to(device)
+        def forward(self, x):
+            return self.body(x).tanh()
+
+    twin = cases.shaken(nn.Sequential(*layers)).to(device)
+    twin = Custom(twin) if captured else twin
     fast, twin = df.accelerate(copy.deepcopy(twin)), twin.double()
     for _ in range(5):  # until it is replayed
         x, found = torch.randn(2, 2, 4, 4, device=device), []

@@ -22,15 +22,26 @@ struct Faithful {
 
   void run() const {
     const Tiles tiles = cheapest_tiles(s);
-    if (tiles.are_direct() || !are_generic(s.c, w, threads))
-      return directly(s.c, source, w, e, result);
+    if (tiles.are_direct() || !on_tiles(Tiling(s, tiles))) directly(s.c, source, w, e, result);
+  }
+
+  // Whether the filters allow it. Large ones are looked through as they are packed, and in cache.
+  bool on_tiles(const Tiling& t) const {
+    const Index count = weight_size(s.c);
+    const Index at_first = kept_panel_floats(t) ? count : least(count, kItemFloats);
+    const Tally start = Tally::of(w.v, at_first, threads);
+    const bool is_settled = at_first == count;
+    if (!are_generic(s.c, w, start)) return false;
     // After the samples' flags comes room for the search's.
     auto* unfit = shared_scratch<std::uint8_t>(Shared::kFlags, batch * (1 + groups));
     __builtin_memset(unfit, 0, batch);
     Repeats* repeats = RepeatFinder{s, source}(unfit, threads);
     if (repeats) sum_examples(repeats, unfit);
     const Mending mending{s, {s, source, w}, e, unfit, repeats};
-    Pass(Tiling(s, tiles), source, w, e, result, &mending).run(threads);
+    Tally all;
+    Pass(t, source, w, e, result, &mending, is_settled ? nullptr : &all).run(threads);
+    if (!is_settled && !are_generic(s.c, w, all.seen == count ? all : Tally::of(w.v, count, threads)))
+      return false;
     for (Index first = 0, end; first < batch; first = end + 1) {
       for (end = first; end < batch && unfit[end];) ++end;
       if (end == first) continue;
@@ -39,6 +50,7 @@ struct Faithful {
       directly(some, source + first * s.source.size, w, from_sample(e, first, s.result.size),
                result + first * s.result.size);
     }
+    return true;
   }
 
   void directly(const Conv& c, const float* from, Filters filters, const Epilogue& epilogue,

@@ -37,14 +37,15 @@ struct Packing {
     }
   }
 
-  // Adds the weights of a slice of a panel.
-  void foresee(const float* weight, Index group, Index slice, Index panel, Lookahead& ahead) const {
+  // Adds the weights of a slice of a panel to a `Lookahead` or a `Tally`.
+  template <class Runs>
+  void list(const float* weight, Index group, Index slice, Index panel, Runs& runs) const {
     if (t.depthwise) return;
     const Span filters = t.backward ? t.slice_of(group, slice) : t.panel_of(group, panel);
     const Span channels =
         t.backward ? part(panel, t.panel, t.outputs) : part(slice, t.slice, t.inputs);
-    ahead.add(weight + filters.first * length + channels.first * t.taps, channels.count * t.taps,
-              filters.count, length);
+    runs.add(weight + filters.first * length + channels.first * t.taps, channels.count * t.taps,
+             filters.count, length);
   }
 
   // Calls visit(offset in the weight, filters, values, next) for blocks of at most a vector's

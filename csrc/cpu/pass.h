@@ -27,10 +27,10 @@ void transform_filters(const Tiling& t, Filters w, float* out, int threads) {
 
 class Pass {
  public:
-  // Winograd's tiles need `mending`.
+  // Winograd's tiles need `mending`. A `tally` gets the filters that blocks pack for themselves.
   Pass(const Tiling& t, const float* source, Filters w, const Epilogue& e, float* result,
-       const Mending* mending = nullptr)
-      : t(t), source(source), w(w), e(e), result(result), mending(mending) {
+       const Mending* mending = nullptr, Tally* tally = nullptr)
+      : t(t), source(source), w(w), e(e), result(result), mending(mending), tally(tally) {
     for (const Phase& phase : t.phases) {
       for (Index point = 0; point < t.points; ++point) {
         const Index i = point / t.across.tile->points, j = point % t.across.tile->points;
@@ -81,6 +81,7 @@ class Pass {
       if (all_unfit(b)) return;
       Lookahead lookahead(buffers[6]);
       const Work work{b,
+                      box / groups,
                       box % groups,
                       ahead ? ahead + box * canvas_size : buffers[0],
                       buffers[1],
@@ -109,7 +110,7 @@ class Pass {
  private:
   struct Work {
     Block block;
-    Index group;
+    Index number, group;  // the first is the block's
     float *canvas, *sheet;
     const Index* places;
     float *sums, *packed, *transformed;
@@ -123,6 +124,7 @@ class Pass {
   const Epilogue& e;
   float* const result;
   const Mending* const mending;
+  Tally* const tally;
   const Rows rows{t};
   const Panels panels{t};
   const PaddingCheck padding{{t, source, w}};
@@ -147,7 +149,7 @@ class Pass {
     ahead.clear();
     const Index first = panel * t.slices + (keeps_packed ? t.slices : 1);
     for (Index k = first; k < least(first + t.slices, t.panels * t.slices) && !work.ready; ++k) {
-      panels.packing.foresee(w.v, work.group, k % t.slices, k / t.slices, ahead);
+      panels.packing.list(w.v, work.group, k % t.slices, k / t.slices, ahead);
     }
     const Region results = t.results_of(work.block, t.panel_of(work.group, panel));
     const auto add = [&](const auto* values) {
@@ -168,6 +170,8 @@ class Pass {
     if (work.ready) return work.ready + panels.start(work.group, panel, slice) + skipped;
     float* packed = work.packed + (keeps_packed ? slice * panels.packing.size : 0);
     if (phase == 0) panels.packing.pack(w, work.group, slice, panel, packed);
+    if (phase == 0 && tally && panel % t.blocks == work.number)
+      panels.packing.list(w.v, work.group, slice, panel, *tally);
     if (t.direct) return packed;
     panels.transform(packed, t.phases[phase], slice, work.transformed);
     return work.transformed;

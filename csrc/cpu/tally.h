@@ -6,28 +6,39 @@
 namespace dudley::cpu {
 namespace {
 
+// Threads may add to one at the same time.
 struct Tally {
   static constexpr std::int32_t kMillion = 0x49800000, kLowDigits = 0xFFFFF;
 
-  Index zeros = 0;
+  Index seen = 0, zeros = 0;
   int large = 0;  // whether any reaches a million, or is not finite
   int fine = 0;   // whether any has more than four binary digits
 
-  Tally(const float* values, Index count, int threads) {
-    share(ceil_div(count, kItemFloats), threads, [&](Index item) {
-      const Index first = item * kItemFloats, length = least(kItemFloats, count - first);
-      Ints nonzero{}, largest{}, digits{};
+  // `count` runs of `length` values, `step` apart.
+  void add(const float* first, Index length, Index count = 1, Index step = 0) {
+    Ints nonzero{}, largest{}, digits{};
+    for (Index run = 0; run < count; ++run, first += step) {
       each_vector(
           length, DUDLEY_LAMBDA(Index k, Index lanes) {
-            const Ints bits = Ints(magnitude(load(values + first + k, lanes)));
+            const Ints bits = Ints(magnitude(load(first + k, lanes)));
             nonzero += bits < 1 ? bits : 1, largest = bits > largest ? bits : largest;
             digits |= bits;
           });
-      __atomic_fetch_add(&zeros, length - Index(sum_lanes(__builtin_convertvector(nonzero, Vec))),
-                         __ATOMIC_RELAXED);
-      __atomic_fetch_or(&large, any_lane(largest >= kMillion), __ATOMIC_RELAXED);
-      __atomic_fetch_or(&fine, any_lane(digits & kLowDigits), __ATOMIC_RELAXED);
+    }
+    Index found = length * count;
+    for (int lane = 0; lane < kLanes; ++lane) found -= nonzero[lane];
+    __atomic_fetch_add(&seen, length * count, __ATOMIC_RELAXED);
+    if (found) __atomic_fetch_add(&zeros, found, __ATOMIC_RELAXED);
+    if (any_lane(largest >= kMillion)) __atomic_store_n(&large, 1, __ATOMIC_RELAXED);
+    if (any_lane(digits & kLowDigits)) __atomic_store_n(&fine, 1, __ATOMIC_RELAXED);
+  }
+
+  static Tally of(const float* values, Index count, int threads) {
+    Tally all;
+    share(ceil_div(count, kItemFloats), threads, [&](Index item) {
+      all.add(values + item * kItemFloats, part(item, kItemFloats, count).count);
     });
+    return all;
   }
 };
 
@@ -50,11 +61,10 @@ bool are_finite(const Conv& c, Filters w) {
 
 // Whether only equal windows give equal results. Pruned or masked filters ignore part of a window,
 // and small whole numbers cancel exactly. Random weights have a zero in some millions.
-bool are_generic(const Conv& c, Filters w, int threads) {
-  const Index count = weight_size(c);
-  const Tally v(w.v, count, threads);
-  const Tally scales(w.scale, w.scale ? c.out_channels : 0, threads);
-  return v.fine && v.zeros < 8 + (count >> 20) && !scales.zeros && !v.large && !scales.large;
+bool are_generic(const Conv& c, Filters w, const Tally& v) {
+  const Tally scales = Tally::of(w.scale, w.scale ? c.out_channels : 0, 1);
+  const bool few_zeros = v.zeros < 8 + (weight_size(c) >> 20);
+  return v.fine && few_zeros && !scales.zeros && !v.large && !scales.large;
 }
 
 }  // namespace

@@ -88,7 +88,7 @@ struct WeightGrad {
           for (Index k = 0; k < band.count; ++k) {
             ahead.clear();
             if (index + 1 == end)
-              panels.packing.foresee(d_weight, group, slice, band.first + k, ahead);
+              panels.packing.list(d_weight, group, slice, band.first + k, ahead);
             // The next slice's sources, or the next block's, come with the last panel.
             const bool goes_on = slice + 1 < slices.end();
             if (goes_on || index + 1 < end) {

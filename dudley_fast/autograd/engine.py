@@ -31,6 +31,16 @@ def will_use(edge: tuple[Any, int]) -> bool:
         return True
 
 
+def used_among(groups: Sequence[Sequence[Any]]) -> list[bool]:
+    """For each layer's edges, whether any will be used.
+
+    Under `autograd.grad`, each yes costs a C++ exception, so the two ends answer for all.
+    """
+    if all(any(map(will_use, edges)) for edges in groups[:: len(groups) - 1 or 1]):
+        return [True] * len(groups)
+    return [any(map(will_use, edges)) for edges in groups]
+
+
 def wanted_grads(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     """For a Function's tensor arguments, in order, whether their gradients will be used."""
     edges = iter(ctx.next_functions)

@@ -11,6 +11,7 @@ Every Function is made of these, and so is every way to take R1.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +25,7 @@ from ..plan.plans import Output, Plan, Sizes
 from ..plan.resampling import Resampling
 from ..plan.steps import SOURCE
 from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
-from .engine import will_use
+from .engine import used_among
 from .norm_sums import summing
 from .operands import copied_taps, to_prepare
 from .saved import changed_parameter
@@ -80,11 +81,7 @@ class Passes:
     def wanted_steps(self, edges: Sequence[Any]) -> tuple[int, ...]:
         """Those of which any parameter's gradient will be used. `edges` lead to the parameters."""
         places, steps = self.plan.places, self.learning_steps
-        # Under `autograd.grad`, each yes costs a C++ exception, so the two ends answer for all.
-        for k in steps[:: len(steps) - 1 or 1]:
-            if not any(map(will_use, edges[places[k]])):
-                return tuple([k for k in steps if any(map(will_use, edges[places[k]]))])
-        return steps
+        return tuple(compress(steps, used_among([edges[places[k]] for k in steps])))
 
     def conv_input(self, k: int) -> tuple[int, ...]:
         """Its shape. A transposed conv's is the step's result."""

@@ -58,8 +58,12 @@ def bound_backward(
     grads: Sequence[Tensor | None],
     saved: Saved,
     parameters: Sequence[Tensor] = (),
+    held: list[Saved] | None = None,
 ) -> tuple[Any, Saved] | None:
-    """Runs `work(*options, grads, parameters, *trees)`, unless no kernel can read `grads`."""
+    """Runs `work(*options, grads, parameters, *trees)`, unless no kernel can read `grads`.
+
+    If `held` has the caller's only references to what was saved, a replay frees that as it goes.
+    """
     given = [grad is not None for grad in grads]
     tensors = *[grad for grad in grads if grad is not None], *parameters, *saved.tensors
     key = work, options, saved.layouts, *given
@@ -73,7 +77,13 @@ def bound_backward(
         binding = Binding(flat)
         if all(layout.is_replayed for layout in saved.layouts):
             binding = BACKWARD_PASSES.add(key, tensors, flat, comes_again=True)
-    return binding.run(*tensors)
+    if held is None or binding.replay is None:
+        return binding.run(*tensors)
+    operands = list(tensors)
+    del tensors, saved
+    held.clear()
+    _torch.clear_saved_unless_retained(ctx)
+    return binding.replay(operands)
 
 
 def unflattened(

@@ -87,11 +87,14 @@ def backward(
 
 
 def fused_backward(
-    ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, saved: Saved
+    ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, held: list[Saved]
 ) -> Grads | None:
+    """`held` has what the node saved, and what was handed over. It may be emptied."""
     options, sources = (ctx.passes, want_x, wanted), ctx.parameters.sources(wanted)
     offer, norm = norm_before(ctx) if want_x else (None, NOTHING_SAVED)
-    outcome = bound_backward(ctx, backward, options, dys, saved.joined(norm), sources)
+    outcome = bound_backward(
+        ctx, backward, options, dys, held[0].joined(held[1]).joined(norm), sources, held
+    )
     if outcome is None:
         return None
     grads, sums = outcome[0]
@@ -144,19 +147,19 @@ class Stack(Function):
         passes, edges = ctx.passes, ctx.next_functions
         want_x, wanted = will_use(edges[0]), passes.wanted_steps(edges[1:])
         watched = bool(ctx.features and ctx.features.watched())
-        pairs = ctx.handover and ctx.handover.take()
+        held = [(ctx.handover and ctx.handover.take()) or NOTHING_SAVED]
+        owes = held[0] is not NOTHING_SAVED
         has_work = (want_x or wanted or watched) and [dy for dy in dys if dy is not None]
         grads: Grads = (None,) * len(edges)
-        if not (has_work or pairs):
+        if not (has_work or owes):
             return None, *grads
-        saved = recalled(ctx)
-        both = saved.joined(pairs or NOTHING_SAVED)
+        held.insert(0, recalled(ctx))
         is_fused = has_work and not (torch.is_grad_enabled() or watched)
-        if is_fused and (fused := fused_backward(ctx, want_x, wanted, dys, both)):
+        if is_fused and (fused := fused_backward(ctx, want_x, wanted, dys, held)):
             return None, *fused
         if has_work:
-            grads = other_backward(ctx, want_x, wanted, dys, saved, watched)
-        if pairs and (owed := fused_backward(ctx, False, wanted, [None] * len(dys), both)):
+            grads = other_backward(ctx, want_x, wanted, dys, held[0], watched)
+        if owes and (owed := fused_backward(ctx, False, wanted, [None] * len(dys), held)):
             terms = zip(grads, owed, strict=True)
             grads = tuple(b if a is None else a if b is None else a + b for a, b in terms)
         return None, *grads

@@ -5,6 +5,7 @@ A transposed conv is a conv's input gradient, so this runs the critic's kernels 
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,14 +20,21 @@ from ..plan.normalisation import NormStep
 from ..plan.plans import Output, Plan, plan_of
 from ..plan.steps import ConvStep, UpsamplingStep
 from ..specs import Epilogue, Layer, Normalisation, Upsampler
-from .engine import Grads, checked_grads, differentiate_again, will_use, without_autocast
+from .engine import (
+    Grads,
+    checked_grads,
+    differentiate_again,
+    spread,
+    used_among,
+    will_use,
+    without_autocast,
+)
 from .norm_sums import summing
 from .saved import bound_backward, keep, opened, recalled
 
 STATISTICS = 3  # a BatchNorm's running mean, running variance and count
 
-# One Function frees nothing until its backward pass is over. Where launches cost little, a trunk
-# with more values than this between its layers is better run layer by layer.
+# On aten, a trunk with more values than this between its layers is better run layer by layer.
 MOST_VALUES_AS_ONE = 2**18
 
 
@@ -56,7 +64,7 @@ class Trunk:
 
     def is_worth_it(self, batch: int, blocks: Sequence[Upsampler]) -> bool:
         values = sum(layer.geometry.in_channels * math.prod(size) for layer, size, _ in blocks[:-1])
-        return self.backend.waits_on_launches or batch * values <= MOST_VALUES_AS_ONE
+        return self.backend.has_image_kernels or batch * values <= MOST_VALUES_AS_ONE
 
     def plans(self) -> list[Plan]:
         """One for each conv, to run it layer by layer."""
@@ -124,16 +132,21 @@ class Upsampling(Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        trunk, saved, wanted = ctx.trunk, recalled(ctx), tuple(map(will_use, ctx.next_functions))
+        trunk, held, (source, *edges) = ctx.trunk, [recalled(ctx)], ctx.next_functions
+        learn = [node is not None for node, _ in edges]
+        used = used_among([[edge] for edge in compress(edges, learn)])
+        wanted = will_use(source), *map(bool, spread(used, learn))
         if not torch.is_grad_enabled() and (
-            outcome := bound_backward(ctx, Trunk.backward, (trunk, wanted), grads, saved)
+            outcome := bound_backward(
+                ctx, Trunk.backward, (trunk, wanted), grads, held[0], (), held
+            )
         ):
             return None, None, *outcome[0]
 
         def plain(*operands: Tensor) -> list[Tensor]:
             return [reference.upsample(operands[0], trunk.blocks(*operands))]
 
-        ((operands, _),) = opened(saved)
+        ((operands, _),) = opened(held[0])
         return (
             None,
             None,

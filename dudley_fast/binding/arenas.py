@@ -12,7 +12,7 @@ from .forms import Form
 from .recording import Buffer
 
 # Larger ones are left to the allocator, which frees each in time and can reuse its memory.
-BUFFER_LIMIT, ARENA_LIMIT = 2**21, 2**24
+BUFFER_LIMIT, CPU_BUFFER_LIMIT, ARENA_LIMIT = 2**21, 2**20, 2**24
 ALIGNMENT = 256  # bytes, as cuDNN's and cuBLAS's fastest kernels want
 
 Lifetime = tuple[int, int]  # the first and the last call that use a buffer
@@ -34,7 +34,8 @@ def packed(lifetimes: Mapping[Buffer, Lifetime]) -> dict[Buffer, Place]:
             if offset + size <= start:
                 break
             offset = max(offset, end)
-        if size <= BUFFER_LIMIT and offset + size <= ARENA_LIMIT:
+        limit = CPU_BUFFER_LIMIT if buffer.form.device.type == "cpu" else BUFFER_LIMIT
+        if size <= limit and offset + size <= ARENA_LIMIT:
             spans[buffer] = offset, offset + size
     if len(spans) < 2:
         return {}

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import repeat
 from operator import and_, ge, mul, sub
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, get_num_threads
 from .. import _torch
 from .forms import form_of, mapped
 from .recording import Recorder, recorder
-from .replaying import replay_of
+from .replaying import Replay, replay_of
 from .saving import Saved, flattened
 
 MOST_WITH_ONE_KEY = 16
@@ -23,12 +23,12 @@ class Binding:
 
     def __init__(self, work: Any) -> None:
         self.work = work  # None where the back end declines
-        self.replay: Callable[..., tuple[Any, Saved]] | None = None
+        self.replay: Replay | None = None
         self.has_run = False
 
     def run(self, *tensors: Tensor) -> tuple[Any, Saved]:
         if self.replay is not None:
-            return self.replay(*tensors)
+            return self.replay(list(tensors))
         # Forms that never come again are not worth a record.
         results, trees = self.recorded(tensors) if self.has_run else self.work(*tensors)
         self.has_run = True

@@ -4,11 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from .. import _torch
 from .arenas import Lifetime, Place, packed
 from .forms import Form, leaves, mapped
 from .recording import Buffer, Call, Computed, Recorder, View
 from .saving import Layout, Saved, Slot
+
+# It empties the list, and lets go of each tensor after its last use.
+Replay = Callable[[list[Tensor]], tuple[Any, Saved]]
 
 
 def views_in(call: Call) -> list[View]:
@@ -152,9 +157,7 @@ class Writer:
         return Layout(mapped(View, slot, tree), forms, is_replayed=True), names
 
 
-def replay_of(
-    record: Recorder, results: Any, trees: Sequence[Any], packs_saved: bool
-) -> Callable[..., tuple[Any, Saved]]:
+def replay_of(record: Recorder, results: Any, trees: Sequence[Any], packs_saved: bool) -> Replay:
     """`results` and `trees` hold the record's views."""
     # Only a record with a context makes its GPU the current one.
     is_current = record.device_kind == "cpu" or record.context is not None
@@ -168,9 +171,10 @@ def replay_of(
             writer.blanks.setdefault(buffer, view)
     uses = [views_in(call) + leaves(View, call.result) for call in record.calls]
     alive = lifetimes([writer.home(view)[0] for view in views] for views in [*uses, lasting])
+    kept = record.inputs[0] if allocator is None else None  # it makes the blank tensors
     for index, call in enumerate(record.calls):
         writer.write(call)
-        dead = (b for b, (_, last) in alive.items() if last == index and b.origin != "input")
+        dead = (b for b, (_, last) in alive.items() if last == index and b is not kept)
         writer.lines += [f"del {writer.name(buffer)}" for buffer in dead]
 
     returned, saved = writer.tree(results, writer.returned), list(map(writer.saved, trees))
@@ -179,7 +183,8 @@ def replay_of(
     body = [*writer.lines, f"return {returned}, {writer.constant(Saved)}({layouts}, ({tensors}))"]
     if record.context:
         body = [f"with {writer.constant(record.context)}():", *(f" {line}" for line in body)]
-    header = f"def replay({', '.join(map(writer.name, record.inputs))}):"
-    exec(compile("\n ".join([header, *body]), "<dudley_fast replay>", "exec"), writer.constants)
-    replay: Callable[..., tuple[Any, Saved]] = writer.constants.pop("replay")
+    header = "def replay(given):", f"[{', '.join(map(writer.name, record.inputs))}] = given"
+    lines = *header, "given.clear()", *body
+    exec(compile("\n ".join(lines), "<dudley_fast replay>", "exec"), writer.constants)
+    replay: Replay = writer.constants.pop("replay")
     return replay

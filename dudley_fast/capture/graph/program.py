@@ -81,7 +81,7 @@ class Program:
         apart = [piece for piece in pieces if piece not in in_runs]
         rewriter.rewrite(runs, trunks, apart, input_learns)
         share_weights(rewriter)
-        prepare_together(rewriter, device)
+        prepare_together(rewriter)
         self.chain = find_chain(root, graph, effects, returned)
         replace_variances(graph)
         self.forward = GraphModule(root, graph).forward

@@ -3,11 +3,8 @@
 import operator
 from typing import Any
 
-import torch
-
-from ...backends.choice import chosen_name
 from ...dispatch import SharedWeights, prepare_all
-from .nodes import example, nodes_in
+from .nodes import nodes_in
 from .rewriting import FusedRun, Rewriter
 
 PLAN, PARAMETERS, UNIT, WEIGHTS = 0, 2, 3, 4  # among the arguments of `run_plan`
@@ -29,8 +26,8 @@ def share_weights(rewriter: Rewriter) -> None:
         fused.node.update_arg(WEIGHTS, first.args[WEIGHTS])
 
 
-def prepare_together(rewriter: Rewriter, device: torch.device | None) -> None:
-    """One launch for all that are known up front. `device` is for examples that have none."""
+def prepare_together(rewriter: Rewriter) -> None:
+    """One launch for all that are known up front."""
 
     def is_known(run: Any) -> bool:
         is_plain = run.args[PLAN].op == "get_attr" and run.args[UNIT] is run.args[WEIGHTS] is None
@@ -40,17 +37,12 @@ def prepare_together(rewriter: Rewriter, device: torch.device | None) -> None:
         )
 
     runs: list[Any] = [fused.node for fused in rewriter.fused if is_known(fused.node)]
-    results = [example(next(iter(run.users))) for run in runs]
-    kinds = {(device or each.device, each.dtype) for each in results}
-    if len(runs) < 2 or len(kinds) > 1:
-        return
-    ((device, dtype),) = kinds
-    if device.type == "cpu" and chosen_name() != "triton":
+    if len(runs) < 2 or not rewriter.effects.has_one_mode:
         return
     first = next(node for node in rewriter.graph.nodes if node in runs)
     plans = tuple(getattr(rewriter.root, run.args[PLAN].target) for run in runs)
     parameters = [each for run in runs for each in run.args[PARAMETERS]]
     constant = rewriter.constant(first, plans, "all_")
-    prepared = rewriter.call(first, prepare_all, constant, parameters, dtype)
+    prepared = rewriter.call(first, prepare_all, constant, parameters)
     for k, run in enumerate(runs):
         run.update_arg(WEIGHTS, rewriter.call(run, operator.getitem, prepared, k))
