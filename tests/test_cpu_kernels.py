@@ -23,7 +23,16 @@ from dudley_fast.plan.plans import Sizes
 from dudley_fast.specs import Epilogue, Layer
 
 from .support import cases, plain
-from .support.cpu import BUILDS, backend_of, blotched, exact_passes, operands, passes, ragged_shape
+from .support.cpu import (
+    BUILDS,
+    backend_of,
+    blotched,
+    by_lane_shape,
+    exact_passes,
+    operands,
+    passes,
+    ragged_shape,
+)
 
 ROOT = Path(__file__).parents[1]
 SEEDS = 80
@@ -49,9 +58,9 @@ def test_the_ragged_shapes_take_every_route(backend):
     assert {bool(p.panel_floats) for p in problems if p.method == "winograd"} == {False, True}
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS + 30))
 def test_each_pass_is_within_1e_5_of_float64(seed, backend):
-    geometry, shape = ragged_shape(seed)
+    geometry, shape = ragged_shape(seed) if seed < SEEDS else by_lane_shape(seed)
     layer, x, dy = operands(geometry, shape)
     results = passes(backend, layer, x, dy)
     plain.assert_close(results, exact_passes(layer, x, dy), 1e-5)
@@ -296,12 +305,25 @@ def test_the_general_double_backward(kind):
     plain.assert_close(ours, gradients(layer.double(), x.detach().double()), 1e-5)
 
 
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_an_infinity_stays_in_its_narrow_group(width, backend):
+    layer, x, dy = operands(Geometry(32, 32, 3, 3, 1, 1, 1, 1, groups=32 // width), (2, 32, 6, 7))
+    x[0, 5, 2, 3] = dy[1, 18, 3, 3] = torch.inf
+    layer = layer._replace(g=None)
+    for ours, truth in zip(
+        passes(backend, layer, x, dy)[:3], exact_passes(layer, x, dy), strict=False
+    ):
+        assert 0 < truth.isfinite().sum() < truth.numel()
+        assert torch.equal(ours.isfinite(), truth.isfinite())
+
+
 @pytest.mark.parametrize(
     ("geometry", "shape", "served"),
     [
         (Geometry(3, 32, 4, 4, 2, 2), (8, 3, 32, 32), True),
         (Geometry(64, 64, 4, 4, groups=64), (8, 64, 32, 32), True),
-        (Geometry(64, 64, 3, 3, groups=32), (8, 64, 32, 32), False),
+        (Geometry(64, 64, 3, 3, groups=32), (8, 64, 32, 32), True),
+        (Geometry(64, 128, 3, 3, groups=32), (8, 64, 32, 32), False),
         (Geometry(256, 256, 3, 3, 1, 1, 200, 200, 200, 200), (1, 256, 512, 512), False),
         (Geometry(512, 1, 4, 4, 1, 1, 1, 1), (8, 512, 8, 8), True),
         (Geometry(512, 1, 4, 4), (8, 512, 8, 8), True),

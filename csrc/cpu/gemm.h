@@ -43,6 +43,14 @@ struct AlongChannels {
   Index a_ahead, b_ahead;  // to a later product's, which are prefetched
   Lookahead& lookahead;
 
+  // The last of `count` rows stands in for those after it.
+  template <int kRows>
+  DUDLEY_INLINE void find_rows(Index first, Index count, const float* (&starts)[kRows]) const {
+    DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
+      starts[row] = opaque(a + rows[least(first + row, count - 1)]);
+    }
+  }
+
   template <int kRows, int kVectors>
   DUDLEY_INLINE void add(Index first, Vec (&sums)[kRows][kVectors]) const {
     const float* starts[kRows];
@@ -59,25 +67,6 @@ struct AlongChannels {
           DUDLEY_UNROLL for (int at = 0; at < kVectors * kLanes; at += 16)
               prefetch(line, b_ahead + at);
           add_line(line, DUDLEY_LAMBDA(int row) { return starts[row][k]; }, sums);
-        }
-      }
-    }
-  }
-};
-
-// The same for a depthwise conv, where a stretch adds its channels times its one line of `b`.
-struct ByLane {
-  const AlongChannels& terms;
-
-  template <int kRows, int kVectors>
-  DUDLEY_INLINE void add(Index first, Vec (&sums)[kRows][kVectors]) const {
-    for (const Stretch* stretch = terms.stretches; stretch != terms.end; ++stretch) {
-      terms.lookahead.take_turn();
-      const float *a = terms.a + stretch->a, *b = terms.b + stretch->b;
-      const Index* rows = opaque(terms.rows + first);
-      DUDLEY_UNROLL for (int row = 0; row < kRows; ++row) {
-        DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[row][v] += load(a + rows[row] + v * kLanes) * load(b + v * kLanes);
         }
       }
     }
@@ -144,32 +133,6 @@ void multiply(const Terms& terms, const Sums& out) {
         out.width == kPanel ? multiply_tile<rows(), 2>(terms, out, first)
                             : multiply_tile<rows(), 1>(terms, out, first);
       });
-}
-
-// Only the diagonal of such a product, as one row.
-template <int kVectors>
-void multiply_by_lane(const AlongPixels terms, const Sums& out) {
-  Vec sums[4][kVectors] = {};
-  const auto add = DUDLEY_LAMBDA(Index k, Vec(&to)[kVectors]) {
-    const float *a = terms.a + terms.places[k], *b = terms.b + k * kVectors * kLanes;
-    DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) to[v] +=
-        load(a + v * kLanes) * load(b + v * kLanes);
-  };
-  Index k = 0;
-  for (; k + 4 <= terms.length; k += 4) {
-    if (k % kTurn == 0) terms.lookahead.take_turn();
-    DUDLEY_UNROLL for (int n = 0; n < 4; ++n) add(k + n, sums[n]);
-  }
-  for (; k < terms.length; ++k) add(k, sums[0]);
-  DUDLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Vec before = out.accumulate ? load(out.values + v * kLanes) : Vec{};
-    store(out.values + v * kLanes,
-          before + ((sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v])));
-  }
-}
-
-void multiply_by_lane(const AlongPixels& terms, const Sums& out) {
-  out.width == kPanel ? multiply_by_lane<2>(terms, out) : multiply_by_lane<1>(terms, out);
 }
 
 // A product whose a[row][k] lies at a + rows[row] + steps[k]. Without `steps`, steps[k] is k.

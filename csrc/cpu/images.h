@@ -102,11 +102,13 @@ void read_inside(const float* source, const Images images, const Region r, const
     const float* from =
         source + images.at(r.sample, r.lines.first + i, r.columns.first, r.channels.first);
     float* to = sheet.at(i, 0);
-    for (Index j = 0; j < r.columns.count; ++j, from += images.channels, to += sheet.across) {
-      each_vector(
-          r.channels.count,
-          DUDLEY_LAMBDA(Index k, Index count) { store(to + k, load(from + k, count)); });
-    }
+    const auto copy = DUDLEY_LAMBDA(Index channels) {
+      for (Index j = 0; j < r.columns.count; ++j, from += images.channels, to += sheet.across) {
+        each_vector(
+            channels, DUDLEY_LAMBDA(Index k, Index count) { store(to + k, load(from + k, count)); });
+      }
+    };
+    r.channels.count == 2 * kLanes ? copy(2 * kLanes) : copy(r.channels.count);
   }
 }
 

@@ -15,9 +15,11 @@ struct Packing {
 
   void pack(Filters w, Index group, Index slice, Index panel, float* packed) const {
     const Span sources = t.slice_of(group, slice), results = t.panel_of(group, panel);
-    if (t.depthwise) {
-      return each_depthwise(results, [&](Index filter, Index at, Index place) {
-        packed[place] = w.v[at] * (w.scale ? w.scale[filter] : 1);
+    if (const Index taps = t.taps, matrix = t.matrix; t.narrow || t.few) {
+      if (t.few) clear(packed, size);
+      return each_by_lane(sources, [&](Index filter, Index at, Index place) {
+        const float scale = w.scale ? w.scale[filter] : 1;
+        for (Index tap = 0; tap < taps; ++tap) packed[place + tap * matrix] = w.v[at + tap] * scale;
       });
     }
     if (!t.backward) return pack_forward(w, results, {slice * t.slice, sources.count}, packed);
@@ -28,19 +30,24 @@ struct Packing {
     pack_backward<kLanes>(w, sources, channels, packed);
   }
 
-  // Calls visit(filter, offset in the weight, place in the packed panel).
+  // Calls visit(filter, its first tap's offset in the weight, and that tap's place when packed).
   template <class Visit>
-  void each_depthwise(Span filters, Visit visit) const {
-    for (Index k = 0, filter = filters.first; k < filters.count; ++k, ++filter) {
-      for (Index tap = 0; tap < t.taps; ++tap)
-        visit(filter, filter * t.taps + tap, tap * t.matrix + k);
+  void each_by_lane(Span channels, Visit visit) const {
+    for (Index lane = 0; lane < channels.count; ++lane) {
+      for (Index o = 0; t.few && o < t.outputs; ++o)
+        visit(o, o * length + (channels.first + lane) * t.taps, o * t.pitch() + lane);
+      for (Index k = 0; k < t.narrow; ++k) {
+        const Index source = channels.first + lane, result = source ^ k;
+        const Index filter = t.backward ? source : result, input = t.backward ? result : source;
+        visit(filter, filter * length + (input & (t.narrow - 1)) * t.taps, k * t.panel + lane);
+      }
     }
   }
 
   // Adds the weights of a slice of a panel to a `Lookahead` or a `Tally`.
   template <class Runs>
   void list(const float* weight, Index group, Index slice, Index panel, Runs& runs) const {
-    if (t.depthwise) return;
+    if (t.narrow) return;
     const Span filters = t.backward ? t.slice_of(group, slice) : t.panel_of(group, panel);
     const Span channels =
         t.backward ? part(panel, t.panel, t.outputs) : part(slice, t.slice, t.inputs);
@@ -139,9 +146,10 @@ struct Packing {
 
   // The reverse of the forward pass's `pack`.
   void unpack(const float* packed, Index group, Index slice, Index panel, float* weight) const {
-    if (t.depthwise) {
-      return each_depthwise(t.panel_of(group, panel),
-                            [&](Index, Index at, Index place) { weight[at] = packed[place]; });
+    if (const Index taps = t.taps, matrix = t.matrix; t.narrow || t.few) {
+      return each_by_lane(t.slice_of(group, slice), [&](Index, Index at, Index place) {
+        for (Index tap = 0; tap < taps; ++tap) weight[at + tap] = packed[place + tap * matrix];
+      });
     }
     const Index step = length;
     each_block(

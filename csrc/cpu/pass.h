@@ -147,6 +147,7 @@ class Pass {
   void foresee(const Work& work, Index panel, Index next_box) const {
     Lookahead& ahead = work.lookahead;
     ahead.clear();
+    if (!t.looks_ahead()) return;
     const Index first = panel * t.slices + (keeps_packed ? t.slices : 1);
     for (Index k = first; k < least(first + t.slices, t.panels * t.slices) && !work.ready; ++k) {
       panels.packing.list(w.v, work.group, k % t.slices, k / t.slices, ahead);
@@ -161,8 +162,9 @@ class Pass {
       ahead.add(source, t.source, t.sources_of(next, {next_box % t.groups * t.inputs, t.inputs}),
                 next.samples.count);
     }
-    ahead.spread_over(ceil_div(work.block.rows(), kTileRows) * t.matrices *
-                      (t.depthwise ? 1 : ceil_div(t.inputs, kTurn)));
+    const Index tiles = ceil_div(work.block.rows(), t.narrow ? narrow_rows(t.narrow) : kTileRows);
+    const Index turns = t.narrow || t.few ? ceil_div(t.inputs, kLanes) : ceil_div(t.inputs, kTurn);
+    ahead.spread_over(tiles * t.matrices * turns);
   }
 
   const float* filters(const Work& work, Index panel, Index phase, Index slice) const {
@@ -195,7 +197,9 @@ class Pass {
         const AlongChannels terms{a,     work.places,   b, first, end, channels.count, a_ahead,
                                   ahead, work.lookahead};
         const Sums out{work.sums + point * plane, count, t.panel, slice > 0};
-        t.depthwise ? multiply(ByLane{terms}, out) : multiply(terms, out);
+        t.narrow ? multiply_narrow(t.narrow, terms, out)
+        : t.few  ? multiply_few(terms, t.outputs, t.pitch(), out)
+                 : multiply(terms, out);
       }
     }
   }

@@ -45,12 +45,12 @@ struct Rows {
   const bool has_one_source = true;
   // A pixel of 2 KiB would put all of a product's rows on two of the cache's sets.
   const bool in_place = t.direct && has_one_source &&
-                        !(t.depthwise && t.kind == Kind::kWeightGrad) &&
+                        !((t.narrow || t.few) && t.kind == Kind::kWeightGrad) &&
                         !View::needs_sheet(t.source, t.inputs) && !t.down.reads_padding() &&
                         !t.across.reads_padding() && t.source.channels % 512 != 0;
   const Index high = in_place ? t.source.height : t.down.positions(t.lines);
   const Index wide = in_place ? t.source.width : t.across.positions(t.columns);
-  const Index across = in_place ? t.source.channels : round_up(t.slice, kLanes);
+  const Index across = in_place ? t.source.channels : t.pitch();
   const Index down = wide * across, sample = high * down, plane = spread(t.samples * sample);
   const Index point = t.slots * plane;
   const Index slice_size = in_place ? 0 : t.points * point;

@@ -35,8 +35,7 @@ bool wins(const Conv& c) {
   const Shape shape{c, Kind::kForward};
   const Tiling t(shape, cheapest_tiles(shape));
   if (t.slices * Rows{t}.slice_size > 12 << 20) return false;
-  // oneDNN is at its best on narrow groups where the images are channels-last.
-  if (is_depthwise(c)) return c.planar_input || c.out_height * c.out_width == 1;
+  if (narrow_width(c) || has_few_outputs(c)) return true;
   const Index inputs = c.in_channels / c.groups, outputs = c.out_channels / c.groups;
   const Index taps = c.kernel_h * c.kernel_w;
   if (c.groups > 1) {

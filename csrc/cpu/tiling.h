@@ -5,7 +5,7 @@
 #pragma once
 
 #include "axis.h"
-#include "gemm.h"
+#include "few.h"
 #include "images.h"
 #include "workers.h"
 
@@ -23,13 +23,9 @@ bool are_shared(double filter_floats, Index rows) {
 
 enum class Kind { kForward, kInputGrad, kWeightGrad };
 
-bool is_depthwise(const Conv& c) {
-  return c.in_channels == c.groups && c.out_channels == c.groups && c.groups % kLanes == 0;
-}
-
 // A pass as a conv of its own. The weight gradient has the forward pass's.
 //
-// A depthwise conv has a panel of its channels for a group, and only its matrices' diagonals.
+// Where groups are narrow, a panel of their channels counts as one.
 struct Shape {
   const Conv c;
   const Kind kind;
@@ -40,8 +36,10 @@ struct Shape {
       Axis::of(c.width, c.out_width, c.kernel_w, c.stride_w, c.pad_w, c.dilation_w, backward);
   const Images source = backward ? output_of(c) : input_of(c);
   const Images result = backward ? input_of(c) : output_of(c);
-  const bool depthwise = is_depthwise(c);
-  const Index groups = c.groups / (!depthwise ? 1 : c.groups % kPanel ? kLanes : kPanel);
+  const Index narrow = narrow_width(c);
+  const bool few = !backward && has_few_outputs(c);
+  const Index groups =
+      narrow ? c.in_channels / (c.in_channels % kPanel ? kLanes : kPanel) : c.groups;
   const Index inputs = source.channels / groups, outputs = result.channels / groups;
   const Index taps = c.kernel_h * c.kernel_w;
   const Index panel = outputs > kLanes ? kPanel : kLanes, panels = ceil_div(outputs, panel);
@@ -87,7 +85,7 @@ double cost(const Shape& s, const AxisCost& down, const AxisCost& across, bool t
 Tiles cheapest_tiles(const Shape& s) {
   constexpr int kKinds = sizeof kTiles / sizeof(Tile), kMostPoints = 36;  // more would round more
   Tiles best;
-  if (s.depthwise || !s.down.has_strands() || !s.across.has_strands()) return best;
+  if (s.narrow || s.few || !s.down.has_strands() || !s.across.has_strands()) return best;
   AxisCost costs[2][kKinds];
   for (int k = 0; k < 2 * kKinds; ++k) {
     const TiledAxis axis{k % 2 ? s.across : s.down, kTiles + k / 2};
@@ -157,18 +155,22 @@ struct Tiling : Shape {
     list_cells();
     // A slice of a panel should stay in the nearest cache, and all its points' in the next.
     const Index depth = ceil_div(cells.size(), phases.size());
-    Index widest = depth == 1 ? 128 : depth <= 4 ? 64 : depth < 10 ? 32 : 16;
+    Index widest = few ? 64 : depth == 1 ? 128 : depth <= 4 ? 64 : depth < 10 ? 32 : 16;
     while (widest > 16 && widest * panel * matrices / phases.size() > 220000) widest /= 2;
-    slices = depthwise ? 1 : ceil_div(inputs, widest);
+    slices = narrow ? 1 : ceil_div(inputs, widest);
     slice = least(inputs, round_up(ceil_div(inputs, slices), 16));
-    matrix = depthwise ? panel : spread(slice * panel);
+    matrix = narrow ? narrow * panel : few ? outputs * pitch() : spread(slice * panel);
     size_blocks();
   }
 
+  Index pitch() const { return round_up(slice, kLanes); }  // of a slice's pixels in a canvas
   Index filter_floats() const { return groups * panels * slices * matrices * matrix; }
   Index rows() const { return samples * lines * columns; }
   Index all_rows() const { return c.batch * down.tiles * across.tiles; }
   bool shares_filters() const { return are_shared(filter_floats(), all_rows()); }
+
+  // Narrow groups have too few products to repay listing what they will read from a near cache.
+  bool looks_ahead() const { return !narrow || c.batch * source.size * narrow > 1 << 19; }
 
   Span slice_of(Index group, Index index) const {
     return {group * inputs + index * slice, part(index, slice, inputs).count};
@@ -226,7 +228,7 @@ struct Tiling : Shape {
     constexpr Index kInL2 = 100000, kMostFloats = 6 << 20, kFewest = 48;
     const Index per_channel = points * slots * down.advance * across.advance;
     const Index per_row = per_channel * round_up(inputs, kLanes);
-    if (kind == Kind::kWeightGrad && direct) return depthwise ? 96 : 192;
+    if (kind == Kind::kWeightGrad && direct) return narrow || few ? 96 : 192;
     if (filter_floats() > kAheadFloats)
       return least(direct ? 384 : 144, most(kFewest, kMostFloats / per_row));
     if (kind == Kind::kWeightGrad) return least(96, most(kFewest, kInL2 / (per_channel * slice)));

@@ -91,7 +91,7 @@ struct WeightGrad {
               panels.packing.list(d_weight, group, slice, band.first + k, ahead);
             // The next slice's sources, or the next block's, come with the last panel.
             const bool goes_on = slice + 1 < slices.end();
-            if (goes_on || index + 1 < end) {
+            if (t.looks_ahead() && (goes_on || index + 1 < end)) {
               const Span later = t.slice_of(group, goes_on ? slice + 1 : slices.first);
               const Span filters = t.panel_of(group, band.first + k);
               each_part(goes_on ? b : t.block(index + 1), [&](Pair pair, const Block& next, Index) {
@@ -101,8 +101,7 @@ struct WeightGrad {
                   ahead.add(pair.x, t.source, t.sources_of(next, later), samples);
               });
             }
-            ahead.spread_over((t.depthwise ? 1 : ceil_div(channels.count, kTileRows)) * t.matrices *
-                              ceil_div(b.rows(), kTurn));
+            ahead.spread_over(turns(channels.count, b.rows()));
             float* sums =
                 buffers[4] + (one_block ? 0 : (slice - slices.first) * wide + k) * panels.size;
             add_products({a, places, deltas + k * deltas_size, b.rows(), ahead},
@@ -118,7 +117,22 @@ struct WeightGrad {
     return !spoilt;
   }
 
+  // Those of the lookahead, during `add_products`.
+  Index turns(Index channels, Index pixels) const {
+    if (!t.narrow && !t.few)
+      return ceil_div(channels, kTileRows) * t.matrices * ceil_div(pixels, kTurn);
+    const Index tiles = ceil_div(t.taps, narrow_taps(most(1, t.narrow))) * ceil_div(channels, kLanes);
+    return tiles * ceil_div(pixels, kPixelsInTurn);
+  }
+
   void add_products(AlongPixels all, Sums out) const {
+    if (t.narrow || t.few) {
+      List<Stretch> taps(t.taps);
+      for (const Cell& cell : t.cells)
+        taps.add({rows.offset(cell, 0, 0), cell.matrix(0, 0) * t.matrix});
+      return t.few ? multiply_few(all, taps, t.outputs, t.pitch(), out)
+                   : multiply_narrow(t.narrow, all, taps, out);
+    }
     const PointSet& set = t.phases[0].points;
     for (Index i = set.lines.first; i < set.lines.end(); ++i) {
       for (Index j = set.columns.first; j < set.columns.end(); ++j) {
@@ -129,7 +143,7 @@ struct WeightGrad {
                                   all.lookahead};
           const Sums sums{out.values + cell.matrix(i, j) * t.matrix, out.rows, out.width,
                           out.accumulate};
-          t.depthwise ? multiply_by_lane(terms, sums) : multiply(terms, sums);
+          multiply(terms, sums);
         }
       }
     }

@@ -58,17 +58,20 @@ def thin_shape(dice, mirrored=False):
     return Geometry(*channels, *kernel, *stride, *padding), (dice.randint(1, 5), channels[0], *size)
 
 
-def depthwise_shape(seed):
+def by_lane_shape(seed):
+    """Groups of 1, 2, 4 or 8 channels, or a few outputs."""
     geometry, (batch, _, *size) = cases.random_conv(seed, spare=40)
     width, kernel_w = 16 * (1 + seed % 3), geometry.kernel_w + 1
-    geometry = geometry._replace(in_channels=width, out_channels=width, groups=width)
-    return geometry._replace(kernel_w=kernel_w), (batch, width, size[0], size[1] + 3)
+    geometry = geometry._replace(in_channels=width, out_channels=width, groups=width >> seed % 5)
+    if seed % 5 == 4:
+        geometry = geometry._replace(in_channels=2 * width + seed % 2, out_channels=2, groups=1)
+    return geometry._replace(kernel_w=kernel_w), (batch, geometry.in_channels, size[0], size[1] + 3)
 
 
 def ragged_shape(seed):
     dice = random.Random(seed)
     if seed % 12 == 1:
-        return depthwise_shape(seed)
+        return by_lane_shape(seed)
     if seed % 4 == 1:
         return cases.random_conv(seed, widths=(1, 3, 8, 19, 40, 150), spare=25)
     return thin_shape(dice, mirrored=seed % 4 == 3) if seed % 4 else winograd_shape(dice)

@@ -79,7 +79,10 @@ Conv random_conv(int trial) {
         1;
     c.pad_h = c.pad_w = 0, c.out_channels = pick({1, 3, 16});
   } else if (trial % 16 == 4) {
-    c.in_channels = c.out_channels = c.groups = pick({16, 32, 48});
+    c.in_channels = c.out_channels = pick({16, 32, 48});
+    c.groups = c.in_channels / pick({1, 2, 4, 8});
+  } else if (trial % 16 == 12) {
+    c.groups = 1, c.in_channels = pick({16, 21, 80}), c.out_channels = pick({1, 2, 3});
   } else if (trial % 16 == 0) {
     c.kernel_h = c.kernel_w = c.stride_h = c.stride_w = 1, c.pad_h = c.pad_w = 0;
   }
