@@ -84,6 +84,9 @@ def test_each_pass_is_within_1e_5_of_float64(seed, backend):
         (Geometry(1500, 1), (600, 1500, 1, 1)),
         (Geometry(70, 3, 4, 5), (9, 70, 4, 5)),
         (Geometry(40, 1), (1, 40, 30, 30)),
+        (Geometry(300, 701), (13, 300, 1, 1)),
+        (Geometry(64, 9), (1, 64, 1, 1)),
+        (Geometry(37, 210, 5, 7), (5, 37, 5, 7)),
     ],
 )
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
@@ -185,7 +188,7 @@ def test_epilogues(seed, gate, backend):
 def test_a_second_pair_adds_to_the_weights_gradient_alone(seed, backend):
     geometry, shape = ragged_shape(seed)
     if seed % 12 == 2:
-        geometry, shape = Geometry(40, 24, is_linear=True), (200 + seed, 40, 1, 1)
+        geometry, shape = Geometry(70, 24, is_linear=True), (200 if seed > 2 else 16, 70, 1, 1)
     (layer, *first), (_, *second) = (operands(geometry, shape) for _ in range(2))
     layer = layer._replace(g=None)
     if seed % 3:
@@ -329,7 +332,7 @@ def test_an_infinity_stays_in_its_narrow_group(width, backend):
         (Geometry(512, 1, 4, 4), (8, 512, 8, 8), True),
         (Geometry(512, 1, 4, 4), (8, 512, 4, 4), True),
         (Geometry(100, 1000, is_linear=True), (1, 100, 1, 1), True),
-        (Geometry(1000, 1000, is_linear=True), (1, 1000, 1, 1), False),
+        (Geometry(1000, 1000, is_linear=True), (1, 1000, 1, 1), True),
     ],
 )
 def test_auto_chooses_by_the_shape_alone(geometry, shape, served):
@@ -393,5 +396,5 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers(lanes, tmp_path)
     build = f"-DDUDLEY_LANES={lanes}", "-DDUDLEY_KERNELS=portable_kernels", f"-I{ROOT}/csrc/cpu"
     command = ["g++", *options.split(), *native, *build, *sources, "-o", tmp_path / "driver"]
     subprocess.run(command, check=True)
-    routes = "direct, dots, mirrored, planar, shared filters, thin, winograd"
+    routes = "direct, dots, mirrored, planar, shared filters, skinny, thin, winograd"
     assert subprocess.check_output(tmp_path / "driver", text=True) == f"{routes}, all right\n"

@@ -7,6 +7,12 @@
 namespace dudley::cpu {
 namespace {
 
+// Whether each filter spans a whole sample, as a linear layer's does.
+bool covers(const Conv& c) {
+  return c.groups == 1 && c.height == c.kernel_h && c.width == c.kernel_w &&
+         c.out_height * c.out_width == 1 && c.pad_h == 0 && c.pad_w == 0;
+}
+
 struct Dots {
   static constexpr Index kChunk =
       1024;  // of a sample's values, whose sums stay in the nearest cache
@@ -16,10 +22,7 @@ struct Dots {
   const Index length = images.size, filters = c.out_channels;
   const Index splits = most(1, least(kMaxSplits, c.batch / 256));
 
-  static bool suits(const Conv& c) {
-    return c.groups == 1 && c.out_channels < 8 && c.height == c.kernel_h && c.width == c.kernel_w &&
-           c.out_height * c.out_width == 1 && c.pad_h == 0 && c.pad_w == 0;
-  }
+  static bool suits(const Conv& c) { return covers(c) && c.out_channels < 8; }
 
   bool has_filters_order() const { return images.planar || images.pixels == 1; }
 

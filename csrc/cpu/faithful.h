@@ -40,7 +40,8 @@ struct Faithful {
     const Mending mending{s, {s, source, w}, e, unfit, repeats};
     Tally all;
     Pass(t, source, w, e, result, &mending, is_settled ? nullptr : &all).run(threads);
-    if (!is_settled && !are_generic(s.c, w, all.seen == count ? all : Tally::of(w.v, count, threads)))
+    if (!is_settled &&
+        !are_generic(s.c, w, all.seen == count ? all : Tally::of(w.v, count, threads)))
       return false;
     for (Index first = 0, end; first < batch; first = end + 1) {
       for (end = first; end < batch && unfit[end];) ++end;

@@ -105,7 +105,8 @@ void read_inside(const float* source, const Images images, const Region r, const
     const auto copy = DUDLEY_LAMBDA(Index channels) {
       for (Index j = 0; j < r.columns.count; ++j, from += images.channels, to += sheet.across) {
         each_vector(
-            channels, DUDLEY_LAMBDA(Index k, Index count) { store(to + k, load(from + k, count)); });
+            channels,
+            DUDLEY_LAMBDA(Index k, Index count) { store(to + k, load(from + k, count)); });
       }
     };
     r.channels.count == 2 * kLanes ? copy(2 * kLanes) : copy(r.channels.count);

@@ -3,6 +3,7 @@
 #include "faithful.h"
 #include "mirrored.h"
 #include "rule.h"
+#include "skinny.h"
 #include "thin.h"
 #include "vectors.h"
 #include "weight_grad.h"
@@ -29,11 +30,12 @@ Index splits_of(const Conv& c) { return useful_splits(cheapest_tiling(c, Kind::k
 Needs needs(const Conv& c) {
   if (!is_possible(c)) return {false, nullptr, 0, 0, false};
   if (Dots::suits(c)) return {wins(c), "dots", Dots{c}.splits, 0, false};
+  if (Skinny::suits(c)) return {wins(c), "skinny", 1, 0, true};
   if (Thin::suits(c)) return {wins(c), "thin", Thin{{c}}.splits, 0, false};
   if (Mirrored::suits(c)) return {wins(c), "mirrored", 1, 0, false};
   const Tiling forward = cheapest_tiling(c, Kind::kForward);
-  return {wins(c), forward.direct ? "direct" : "winograd",
-          splits_of(c), kept_panel_floats(forward), true};
+  return {wins(c), forward.direct ? "direct" : "winograd", splits_of(c), kept_panel_floats(forward),
+          true};
 }
 
 void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
@@ -42,6 +44,7 @@ void transform_filters(const Conv& c, Filters w, float* panels, int threads) {
 
 void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float* y, int threads) {
   if (Dots::suits(c)) return Dots{c}.forward(x, w, e, y, threads);
+  if (Skinny::suits(c)) return Skinny{c}.forward(x, w, e, y, threads);
   if (Thin::suits(c)) return Thin{{c}}.forward(x, w, e, y, threads);
   if (Mirrored::suits(c)) return Mirrored{c}.forward(x, w, e, y, threads);
   Faithful{{stacked(c, e.sample_scale), Kind::kForward}, x, w, e, y, threads}.run();
@@ -50,6 +53,7 @@ void forward(const Conv& c, const float* x, Filters w, const Epilogue& e, float*
 void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, float* dx,
                 int threads) {
   if (Dots::suits(c)) return Dots{c}.input_grad(dy, w, e, dx, threads);
+  if (Skinny::suits(c)) return Skinny{c}.input_grad(dy, w, e, dx, threads);
   if (Thin::suits(c)) {
     Thin{{c}}.input_grad(dy, w, dx, threads);
     return finish_in_place(dx, input_of(c), c.batch, e, threads);
@@ -63,6 +67,7 @@ void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, fl
 void weight_grad(const Conv& c, Pair first, Pair second, Partials out, int threads) {
   const auto [x, dy] = first;
   if (Dots::suits(c)) return Dots{c}.weight_grad(x, dy, out, threads);
+  if (Skinny::suits(c)) return Skinny{c}.weight_grad({first, second}, out, threads);
   if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy, out, threads);
   const Index splits = Mirrored::suits(c) ? 1 : splits_of(c);
   const auto sum = [&](Conv whole, bool directly) {

@@ -52,10 +52,11 @@ struct WeightNorm {
   Index filters, length;
 };
 
-// What a caller must know of a conv. Only `wins` depends on a layout, and none of it on the threads.
+// What a caller must know of a conv. Only `wins` depends on a layout, and none of it on the
+// threads.
 struct Needs {
   bool wins;           // whether these kernels are faster than PyTorch's
-  const char* method;  // "winograd", "direct", "thin", "mirrored" or "dots"; null if none can
+  const char* method;  // "winograd", "direct", "thin", "mirrored", "dots", "skinny" or null
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
   bool takes_two;      // whether the weight gradient takes a second pair

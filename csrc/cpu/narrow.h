@@ -57,9 +57,7 @@ DUDLEY_INLINE void add_outer(Left left, Right right, Vec (&sums)[kLefts][kRights
   constexpr bool kHoldsLeft = kLefts < kRights;
   constexpr int kFewer = least(kLefts, kRights), kMore = most(kLefts, kRights);
   Vec held[kFewer];
-  DUDLEY_UNROLL for (int n = 0; n < kFewer; ++n) {
-    held[n] = kHoldsLeft ? left(n) : right(n);
-  }
+  DUDLEY_UNROLL for (int n = 0; n < kFewer; ++n) { held[n] = kHoldsLeft ? left(n) : right(n); }
   DUDLEY_UNROLL for (int m = 0; m < kMore; ++m) {
     const Vec other = kHoldsLeft ? right(m) : left(m);
     DUDLEY_UNROLL for (int n = 0; n < kFewer; ++n) {
@@ -82,8 +80,9 @@ __attribute__((noinline)) void sum_along_taps(const AlongChannels& terms, const 
         terms.lookahead.take_turn();
         const Index at = opaque(stretch->a + lane);
         const float* lines = terms.b + stretch->b + lane;
-        add_outer(DUDLEY_LAMBDA(int row) { return load(starts[row] + at); },
-                  DUDLEY_LAMBDA(int k) { return load(lines + k * out.width); }, sums);
+        add_outer(
+            DUDLEY_LAMBDA(int row) { return load(starts[row] + at); },
+            DUDLEY_LAMBDA(int k) { return load(lines + k * out.width); }, sums);
       }
       float* target = out.values + first * out.width + lane;
       DUDLEY_UNROLL for (int row = 0; row < kRows; ++row, target += out.width) {

@@ -4,6 +4,7 @@
 #include "dots.h"
 #include "mirrored.h"
 #include "rows.h"
+#include "skinny.h"
 
 namespace dudley::cpu {
 namespace {
@@ -30,7 +31,7 @@ bool wins(const Conv& c) {
   return false;
 #endif
   if (kLanes < 8) return false;
-  if (Dots::suits(c) || Thin::suits(c) || Mirrored::suits(c)) return true;
+  if (Dots::suits(c) || Skinny::suits(c) || Thin::suits(c) || Mirrored::suits(c)) return true;
   // Taps that lie far apart make a block as large as the image, and scratch memory is kept.
   const Shape shape{c, Kind::kForward};
   const Tiling t(shape, cheapest_tiles(shape));

@@ -121,7 +121,8 @@ struct WeightGrad {
   Index turns(Index channels, Index pixels) const {
     if (!t.narrow && !t.few)
       return ceil_div(channels, kTileRows) * t.matrices * ceil_div(pixels, kTurn);
-    const Index tiles = ceil_div(t.taps, narrow_taps(most(1, t.narrow))) * ceil_div(channels, kLanes);
+    const Index tiles =
+        ceil_div(t.taps, narrow_taps(most(1, t.narrow))) * ceil_div(channels, kLanes);
     return tiles * ceil_div(pixels, kPixelsInTurn);
   }
 

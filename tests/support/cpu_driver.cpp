@@ -78,6 +78,7 @@ Conv random_conv(int trial) {
     c.groups = c.stride_h = c.stride_w = c.dilation_h = c.dilation_w = c.out_height = c.out_width =
         1;
     c.pad_h = c.pad_w = 0, c.out_channels = pick({1, 3, 16});
+    if (trial % 32 == 8) c.in_channels = pick({65, 96}), c.out_channels = pick({9, 130});
   } else if (trial % 16 == 4) {
     c.in_channels = c.out_channels = pick({16, 32, 48});
     c.groups = c.in_channels / pick({1, 2, 4, 8});
