@@ -25,6 +25,14 @@ bool is_possible(const Conv& c) {
   return high * wide * round_up(c.in_channels + c.out_channels, 16) <= 1 << 28;
 }
 
+// The share of an axis's products that meet the image. oneDNN skips the others.
+double live_share(const Axis& a) {
+  Index live = 0;
+  for (Index tap = 0; tap < a.kernel; ++tap)
+    live += within(a.sources, a.offset_of(tap), a.results, a.step).count;
+  return double(live) / (a.kernel * a.results);
+}
+
 bool wins(const Conv& c) {
   // Without wide vectors and threads, only a user who asks for these kernels gets them.
 #ifndef _OPENMP
@@ -36,6 +44,7 @@ bool wins(const Conv& c) {
   const Shape shape{c, Kind::kForward};
   const Tiling t(shape, cheapest_tiles(shape));
   if (t.slices * Rows{t}.slice_size > 12 << 20) return false;
+  if (t.direct && live_share(t.down) * live_share(t.across) < 0.3) return false;
   if (narrow_width(c) || has_few_outputs(c)) return true;
   const Index inputs = c.in_channels / c.groups, outputs = c.out_channels / c.groups;
   const Index taps = c.kernel_h * c.kernel_w;

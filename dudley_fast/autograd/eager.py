@@ -23,8 +23,9 @@ from .resampling import resample
 from .sharding import may_be_sharded
 from .walking import walked
 
-# A step's multiply-adds, from which the Function's time is lost in the convs'.
-LEAST_WORK_FOR_A_FUNCTION = 2**25
+# A step's multiply-adds, from which the Function's time is lost in the convs', by the
+# bytes of a value.
+LEAST_WORK_FOR_A_FUNCTION = {2: 2**27, 4: 2**25}
 MOST_GROUPS = 4  # torch's double backward takes a conv for each
 ALWAYS_IN_FUNCTIONS = (torch.float64,)  # in which their formulas are checked
 SMALLEST_NORM = torch.finfo(torch.float32).tiny ** 0.5
@@ -53,13 +54,15 @@ def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records
         math.prod(passes.read_shapes[k] if step.transposed else passes.shapes[k + 1])
         * step.geometry.filter_length
         for k, step in enumerate(steps)
+        if not step.geometry.is_linear  # whose double backward is as fast in torch
     )
     has_few_groups = all(step.geometry.groups <= MOST_GROUPS for step in steps)
-    is_small = has_few_groups and work < LEAST_WORK_FOR_A_FUNCTION * len(steps)
+    is_small = has_few_groups and work < LEAST_WORK_FOR_A_FUNCTION[x.itemsize] * len(steps)
     may_be_penalised = records and passes.plan.from_outside
     if may_be_penalised and may_be_sharded():
         return False
-    spares_large_weights = any(step.normed and step.geometry in backend.heavy for step in steps)
+    are_heavy = (step.normed and step.geometry in backend.heavy for step in steps)
+    spares_large_weights = x.itemsize > 2 and any(are_heavy)
     gains_nothing = is_small or not (may_be_penalised or spares_large_weights)
     return gains_nothing and all(output.ndim == x.ndim for output in passes.plan.outputs)
 
@@ -112,6 +115,7 @@ class EagerCalls:
     def __init__(self, passes: Passes, records: bool) -> None:
         plan, ndim = passes.plan, len(passes.source_shape)
         self.plan, self.products = plan, [product_of(step, ndim) for step in plan.steps]
+        self.is_lone = plan.slopes[1:] == (None,) and not plan.residual_readers
         written = [output.step for output in plan.outputs if output.written and records]
         self.keeps_its_input = {SOURCE, *plan.residual_readers, *written}
         self.outputs = [
@@ -136,6 +140,9 @@ class EagerCalls:
         return activated(z, self.plan.slopes[k], k in self.keeps_its_input)
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if self.is_lone:
+            y, ((_, layout),) = self.activated(0, self.affine(parameters, 0, x)), self.outputs
+            return (y if layout is None else y.contiguous(memory_format=layout),)
         read, affine = partial(self.read, parameters), partial(self.affine, parameters)
         results = walked(self.plan, x, read, affine, self.activated)
         return tuple(
