@@ -12,7 +12,7 @@ namespace dudley::cpu {
 namespace {
 
 struct Skinny {
-  static constexpr Index kMostSamples = 16, kStreams = 32;  // filters that are read side by side
+  static constexpr Index kMostSamples = 16, kStreams = 16;  // filters that are read side by side
   static constexpr int kSamples = 4, kFilters = kLanes / kSamples;  // of the forward pass's tile
 
   const Conv& c;
@@ -96,12 +96,13 @@ struct Skinny {
       const Index low = filters * split / splits, high = filters * (split + 1) / splits;
       for (Index o = low; o < high; o += kStreams) {
         for (Index panel = begin; panel < end; ++panel) {
-          const ScatteredProduct some{deltas + o, rows,
-                                      nullptr,    w.v + o * length + start_of(panel),
-                                      length,     least(kStreams, high - o),
-                                      2 * kPanel};
-          store_products(some,
-                         {partials + split * size + panel * kPanel, c.batch, padded, o > low});
+          const Index count = least(kStreams, high - o), next = (o + kStreams) * length;
+          // The next filters come in the order of their memory.
+          for (Index k = 0; k < kStreams * kPanel && o + count < high; k += 16)
+            prefetch(w.v, next + panel * kStreams * kPanel + k);
+          store_products(
+              {deltas + o, rows, nullptr, w.v + o * length + start_of(panel), length, count},
+              {partials + split * size + panel * kPanel, c.batch, padded, o > low});
         }
       }
     });
@@ -127,7 +128,7 @@ struct Skinny {
         out.rows, DUDLEY_LAMBDA(auto rows, Index first) {
           constexpr int kRows = rows();
           Vec sums[kRows][2] = {};
-          add_products({p.a, p.rows + first, p.steps, p.b, p.b_step, p.depth, p.b_ahead}, sums);
+          add_products({p.a, p.rows + first, p.steps, p.b, p.b_step, p.depth}, sums);
           float* target = out.values + first * out.width;
           DUDLEY_UNROLL for (int row = 0; row < kRows; ++row, target = opaque(target + out.width)) {
             if (first + row >= out.rows) break;
