@@ -21,8 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_matches_eager_at_several_batch_sizes(name, monkeypatch):
-    monkeypatch.setenv("DUDLEY_FAST_BACKEND", "aten")  # or narrow 3-D convs stay torch's own
+def test_each_family_matches_eager_at_several_batch_sizes(name):
     build, shape = FAMILIES[name]
     fast, twin = pair(build(16))
     shape = (1, 301) if shape[0] == 1 else shape
@@ -30,7 +29,7 @@ def test_each_family_matches_eager_at_several_batch_sizes(name, monkeypatch):
         nodes = compare(fast, twin, images(batch, shape))
         assert "Stack" in nodes
         assert "Convolution" not in " ".join(nodes)
-        assert ("NormGradient" in nodes) == name.startswith(("DCGAN", "PatchGAN"))
+        assert ("NormGradient" in nodes) == name.startswith(("DCGAN", "PatchGAN", "video"))
         assert ("LinearisedGradient" in nodes) == (name in ("R3GAN", "StyleGAN2, no deviation"))
 
 

@@ -194,8 +194,8 @@ def test_a_minibatch_deviation(spelling):
             self.conv = nn.Conv2d(3, 16, 1)
 
         def forward(self, x):
-            variance = spelling(self.conv(x))
-            return (variance + 1e-3).sqrt().mean() * x.mean((1, 2, 3)), variance
+            variance = spelling(y := self.conv(x))
+            return (variance + 1e-3).sqrt().mean() * y.mean((1, 2, 3)), variance
 
     twin, x, found = Critic(), torch.randn(6, 3, 10, 10) + 3, []
     x[:, :, 0] = x[0, :, 0]

@@ -5,7 +5,7 @@ release a parameter's memory. The kernels would notice none of it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor
@@ -56,14 +56,14 @@ def bound_backward(
     work: Callable[..., Any],
     options: tuple[Hashable, ...],
     grads: Sequence[Tensor | None],
-    saved: Saved,
+    held: Saved | list[Saved],
     parameters: Sequence[Tensor] = (),
-    held: list[Saved] | None = None,
 ) -> tuple[Any, Saved] | None:
     """Runs `work(*options, grads, parameters, *trees)`, unless no kernel can read `grads`.
 
-    If `held` has the caller's only references to what was saved, a replay frees that as it goes.
+    A list has the caller's only references to the trees. A replay frees those as it goes.
     """
+    saved = held if isinstance(held, Saved) else reduce(Saved.joined, held)
     given = [grad is not None for grad in grads]
     tensors = *[grad for grad in grads if grad is not None], *parameters, *saved.tensors
     key = work, options, saved.layouts, *given
@@ -77,7 +77,7 @@ def bound_backward(
         binding = Binding(flat)
         if all(layout.is_replayed for layout in saved.layouts):
             binding = BACKWARD_PASSES.add(key, tensors, flat, comes_again=True)
-    if held is None or binding.replay is None:
+    if isinstance(held, Saved) or binding.replay is None:
         return binding.run(*tensors)
     operands = list(tensors)
     del tensors, saved

@@ -92,9 +92,8 @@ def fused_backward(
     """`held` has what the node saved, and what was handed over. It may be emptied."""
     options, sources = (ctx.passes, want_x, wanted), ctx.parameters.sources(wanted)
     offer, norm = norm_before(ctx) if want_x else (None, NOTHING_SAVED)
-    outcome = bound_backward(
-        ctx, backward, options, dys, held[0].joined(held[1]).joined(norm), sources, held
-    )
+    held[2:] = [norm]
+    outcome = bound_backward(ctx, backward, options, dys, held, sources)
     if outcome is None:
         return None
     grads, sums = outcome[0]

@@ -137,9 +137,7 @@ class Upsampling(Function):
         used = used_among([[edge] for edge in compress(edges, learn)])
         wanted = will_use(source), *map(bool, spread(used, learn))
         if not torch.is_grad_enabled() and (
-            outcome := bound_backward(
-                ctx, Trunk.backward, (trunk, wanted), grads, held[0], (), held
-            )
+            outcome := bound_backward(ctx, Trunk.backward, (trunk, wanted), grads, held)
         ):
             return None, None, *outcome[0]
 
