@@ -109,3 +109,26 @@ def test_weight_gradients_that_onednn_gets_wrong_are_right(options, shape, dtype
     dy = torch.randn_like(y)
     truths = plain.grads(twin(x.double()), twin.parameters(), dy.double())
     plain.assert_close(plain.grads(y, layer.parameters(), dy), truths, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "dtype"),
+    [
+        ((1, 32, 3, (1, 3), 1), (3, 1, 5, 3), torch.float32),
+        ((32, 3, 3, (2, 4), 1), (4, 32, 4, 2), torch.bfloat16),
+    ],
+)
+def test_a_stride_that_barely_fits_the_image(options, shape, dtype):
+    """oneDNN reads memory that it never wrote, so that is filled first."""
+    layer = df.WNConv2d(*options).to(memory_format=torch.channels_last)
+    truth, x = plain.twin(layer, torch.float64), torch.randn(shape)
+    x = x.as_strided(shape, (x[0].numel(), 1, shape[1] * shape[3], shape[1]))
+    for _ in range(10):
+        [torch.full((size,), 1e30) for size in (100, 300, 1000, 3000, 9000)]
+        with df.use_backend("aten"), torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            y = layer(x)
+        found = [
+            [each, *plain.grads(each.sin().sum(), model.parameters())]
+            for each, model in ((y.float(), layer), (truth(x.double()), truth))
+        ]
+        plain.assert_close(*found, 1e-5 if dtype == torch.float32 else 5e-2)

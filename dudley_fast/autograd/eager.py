@@ -41,12 +41,13 @@ def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records
     if not leaves_to_eager(backend, x) or not (backend.planar or len(steps) == 1):
         return False
     for k, (step, layer) in enumerate(zip(steps, layers_of(passes.plan, parameters), strict=True)):
-        # oneDNN's channels-last conv can crash where an output sees only padding.
-        if layer.v.ndim != x.ndim or step.geometry.may_miss_input(passes.input_size(k)):
+        shape, size = step.geometry, passes.input_size(k)
+        # oneDNN's channels-last conv can crash on the first, and be wrong on the second.
+        if layer.v.ndim != x.ndim or shape.may_miss_input(size) or shape.barely_strides(size):
             return False
         if records and any(step.output_padding or ()):  # torch's third derivative raises
             return False
-        if records and trips_onednn(step.geometry, x):
+        if records and trips_onednn(shape, size, x):
             return False
         if layer.g is not None and not suits_fused_norm(layer.v, layer.g):
             return False

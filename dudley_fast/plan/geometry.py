@@ -132,6 +132,16 @@ class Geometry(NamedTuple):
             axes.append((frames.inputs, frames.taps, frames.padding, frames.dilation))
         return any(pad > step * (taps - 1) or side < step for side, taps, pad, step in axes)
 
+    def barely_strides(self, size: Size) -> bool:
+        """Whether a strided axis has one output, or is no longer than its stride."""
+        (inputs, outputs), (rows, width) = self.frame_counts, self.output_size(size)
+        axes = [
+            (size[0] // inputs, rows // outputs, self.stride_h),
+            (size[1], width, self.stride_w),
+        ]
+        axes += [(inputs, outputs, self.frames.stride)] if self.frames else []
+        return any(step > 1 and (made == 1 or side <= step) for side, made, step in axes)
+
     def flattened(self) -> "Geometry":
         """A covering conv as a 1 x 1 conv on the channels-last values of a whole sample."""
         return Geometry(self.filter_length, self.out_channels, is_linear=self.is_linear)

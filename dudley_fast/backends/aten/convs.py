@@ -46,6 +46,9 @@ def conv(
     if is_matrix_product(geometry, image_size(x), x):
         rows = F.linear(as_rows(x, planar), as_rows(weight, planar), bias)
         return from_rows(rows, (1, 1), planar)
+    if x.is_cpu and not planar and geometry.barely_strides(image_size(x)):
+        # oneDNN's channels-last conv can read memory that it never wrote.
+        weight, planar = dense(weight, True), True
     if x.is_cpu and not planar and geometry.may_miss_input(image_size(x)):
         # oneDNN's channels-last conv can crash on outputs that see nothing but its own padding.
         x, geometry = with_its_padding(x, geometry)
@@ -125,14 +128,15 @@ def weight_grad_as_conv(x: Tensor, dy: Tensor, geometry: Geometry) -> Tensor:
     return taps[:, :, : geometry.kernel_h, : geometry.kernel_w].transpose(0, 1)
 
 
-def trips_onednn(geometry: Geometry, like: Tensor) -> bool:
+def trips_onednn(geometry: Geometry, size: Size, like: Tensor) -> bool:
     """Whether its weight gradient can be wrong, or in half precision crash the process."""
-    return like.is_cpu and (needs_float32(geometry, like) or needs_padded_input(geometry))
+    return like.is_cpu and (needs_float32(geometry, size, like) or needs_padded_input(geometry))
 
 
-def needs_float32(geometry: Geometry, like: Tensor) -> bool:
+def needs_float32(geometry: Geometry, size: Size, like: Tensor) -> bool:
     is_ragged = geometry.group_inputs % 16 > 0 or geometry.group_outputs % 16 > 0
     is_short = geometry.frames is not None and geometry.frames.inputs < geometry.frames.taps
+    is_short |= geometry.barely_strides(size)
     return like.itemsize == 2 and (is_short or (geometry.dilation_h > 1 and is_ragged))
 
 
@@ -154,7 +158,7 @@ def weight_grad(
         return weight.add_(weight_grad(*also, geometry, False, planar)[0]), bias
     if is_matrix_product(geometry, image_size(x), x):
         return from_rows(as_rows(dy, planar).T @ as_rows(x, planar), geometry.kernel, planar), None
-    if x.is_cpu and needs_float32(geometry, x):
+    if x.is_cpu and needs_float32(geometry, image_size(x), x):
         x, dy = x.float(), dy.float()
     if x.is_cpu and needs_padded_input(geometry):
         x, geometry = F.pad(x, (geometry.pad_w,) * 2), geometry._replace(pad_w=0)
