@@ -43,7 +43,7 @@ def steps_aside(passes: Passes, x: Tensor, parameters: Sequence[Tensor], records
     for k, (step, layer) in enumerate(zip(steps, layers_of(passes.plan, parameters), strict=True)):
         shape, size = step.geometry, passes.input_size(k)
         # oneDNN's channels-last conv can crash on the first, and be wrong on the second.
-        if layer.v.ndim != x.ndim or shape.may_miss_input(size) or shape.barely_strides(size):
+        if layer.v.ndim != x.ndim or shape.may_miss_input(size) or shape.is_cramped(size):
             return False
         if records and any(step.output_padding or ()):  # torch's third derivative raises
             return False

@@ -132,8 +132,13 @@ class Geometry(NamedTuple):
             axes.append((frames.inputs, frames.taps, frames.padding, frames.dilation))
         return any(pad > step * (taps - 1) or side < step for side, taps, pad, step in axes)
 
-    def barely_strides(self, size: Size) -> bool:
-        """Whether a strided axis has one output, or is no longer than its stride."""
+    def is_cramped(self, size: Size) -> bool:
+        """Whether a strided axis has one output, or is no longer than its stride.
+
+        So is a clip with fewer frames than taps.
+        """
+        if self.frames and self.frames.inputs < self.frames.taps:
+            return True
         (inputs, outputs), (rows, width) = self.frame_counts, self.output_size(size)
         axes = [
             (size[0] // inputs, rows // outputs, self.stride_h),

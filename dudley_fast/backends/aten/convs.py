@@ -46,7 +46,7 @@ def conv(
     if is_matrix_product(geometry, image_size(x), x):
         rows = F.linear(as_rows(x, planar), as_rows(weight, planar), bias)
         return from_rows(rows, (1, 1), planar)
-    if x.is_cpu and not planar and geometry.barely_strides(image_size(x)):
+    if x.is_cpu and not planar and geometry.is_cramped(image_size(x)):
         # oneDNN's channels-last conv can read memory that it never wrote.
         weight, planar = dense(weight, True), True
     if x.is_cpu and not planar and geometry.may_miss_input(image_size(x)):
@@ -135,9 +135,9 @@ def trips_onednn(geometry: Geometry, size: Size, like: Tensor) -> bool:
 
 def needs_float32(geometry: Geometry, size: Size, like: Tensor) -> bool:
     is_ragged = geometry.group_inputs % 16 > 0 or geometry.group_outputs % 16 > 0
-    is_short = geometry.frames is not None and geometry.frames.inputs < geometry.frames.taps
-    is_short |= geometry.barely_strides(size)
-    return like.itemsize == 2 and (is_short or (geometry.dilation_h > 1 and is_ragged))
+    return like.itemsize == 2 and (
+        geometry.is_cramped(size) or (geometry.dilation_h > 1 and is_ragged)
+    )
 
 
 def needs_padded_input(geometry: Geometry) -> bool:
