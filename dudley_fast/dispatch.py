@@ -12,7 +12,7 @@ from .autograd.library import layer_op
 from .autograd.linearised import OpenForward, apply_open_stack, by_row, selected, stock_open_results
 from .autograd.loss_scale import LossScale
 from .autograd.normalisation import NormPasses, apply_normalise
-from .autograd.operands import layers_of
+from .autograd.operands import check_layers
 from .autograd.passes import Passes
 from .autograd.preparing import AllFilters, SharedWeights
 from .autograd.stack import Forward, apply_stack
@@ -68,8 +68,7 @@ def checked_passes(
 ) -> tuple[Passes, bool | None] | None:
     """With whether x learns, or None for that if nothing does. None for what no kernel can read."""
     suits_kernels = checks.in_plain_memory([x, *parameters]) and x.numel() > 0
-    for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
-        checks.operands(x, layer, casts, step.transposed)
+    check_layers(plan, x, parameters, casts)
     if not (suits_kernels and all(map(checks.is_input_gradient, plan.steps))):
         checks.conv_input(x.shape[1], image_size(as_images(x)), plan.for_input(x.shape).steps[0])
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import checks
 from ..plan.plans import Plan
 from ..specs import Layer
 
@@ -18,6 +19,11 @@ def layers_of(plan: Plan, parameters: Sequence[Tensor]) -> list[Layer]:
         g, bias = others[0] if step.normed else None, others[-1] if step.biased else None
         layers.append(Layer(step.geometry, step.slope, v, g, bias, step.gains))
     return layers
+
+
+def check_layers(plan: Plan, x: Tensor, parameters: Sequence[Tensor], casts: bool) -> None:
+    for step, layer in zip(plan.steps, layers_of(plan, parameters), strict=True):
+        checks.operands(x, layer, casts, step.transposed)
 
 
 def taps_of(plan: Plan, k: int, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks
 from ..backends import Backend
 from ..binding import Saved
 from ..plan.plans import Plan
-from .operands import copied_taps, layers_of, to_prepare
+from .operands import check_layers, copied_taps, to_prepare
 
 
 class SharedWeights:
@@ -39,8 +38,7 @@ class AllFilters:
 
     def check(self, like: Tensor, parameters: Sequence[Tensor]) -> None:
         for plan, place in zip(self.plans, self.places, strict=True):
-            for step, layer in zip(plan.steps, layers_of(plan, parameters[place]), strict=True):
-                checks.operands(like, layer, True, step.transposed)
+            check_layers(plan, like, parameters[place], casts=True)
 
     def __call__(self, *parameters: Tensor) -> tuple[None, list[Any]]:
         own = [(plan, parameters[at]) for plan, at in zip(self.plans, self.places, strict=True)]

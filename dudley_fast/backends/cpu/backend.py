@@ -297,13 +297,13 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     ) -> PartialGrads:
         if not self.serves(geometry):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale, also)
-        pairs = [(self.arrange(a), self.arrange(b)) for a, b in filter(None, ((x, dy), also))]
+        pairs = [(x, dy)] if also is None else [(x, dy), also]
         if frames := geometry.frames:
             pairs = [(clips.windows_of(a, frames), clips.by_frame(b, frames)) for a, b in pairs]
-            pairs = [(self.arrange(a), self.arrange(b)) for a, b in pairs]
             geometry, x = clips.folded(geometry), pairs[0][0]
             if sample_scale is not None:
                 sample_scale = sample_scale.repeat_interleave(frames.outputs)
+        pairs = [(self.arrange(a), self.arrange(b)) for a, b in pairs]
         needs = self.needs(geometry, x.shape)
         layouts = [tuple(map(is_planar, pair)) for pair in pairs]
         other = (
