@@ -1,6 +1,6 @@
 """A variance along one axis, as a minibatch deviation takes, in two passes.
 
-On a CPU, torch's own costs about 20 ns a value, which is some 25 times as much.
+On a CPU, torch's own costs about 20 ns a value.
 """
 
 from torch import Tensor, float32
