@@ -8,7 +8,7 @@ namespace {
 
 // The sums fill 12 of 16 registers, or 24 of 32.
 constexpr int kTileRows = kLanes == 16 ? 12 : 6, kRowStep = kTileRows / 3;
-constexpr int kPanel = 2 * kLanes;
+constexpr int kPanel = 2 * kLanes, kWidePanel = 4 * kLanes;  // the second needs 32 registers
 constexpr Index kTurn = 16;  // terms of a tile's sums, between two turns of the lookahead
 
 template <int kRows, int kVectors, class Factor>
@@ -21,7 +21,7 @@ DUDLEY_INLINE void add_line(const float* line, Factor factor_of, Vec (&sums)[kRo
   }
 }
 
-// Sums for rows of a panel, which is a vector or two wide.
+// Sums for rows of a panel, which is one, two or four vectors wide.
 struct Sums {
   float* values;
   Index rows, width;
@@ -116,13 +116,13 @@ template <int kCount>
 using Count = std::integral_constant<int, kCount>;
 
 // Calls work(rows, first) for tiles that cover `count` rows, with their size as a constant.
-template <class Work>
+template <int kStep = kRowStep, class Work>
 DUDLEY_INLINE void each_tile(Index count, Work work) {
-  Index first = 0, steps = ceil_div(count, kRowStep);
+  Index first = 0, steps = ceil_div(count, kStep);
   // A tile of one step waits on its own sums, so two tiles of two take the place of three and one.
-  for (; steps == 3 || steps > 4; steps -= 3, first += kTileRows) work(Count<kTileRows>{}, first);
-  for (; steps > 1; steps -= 2, first += 2 * kRowStep) work(Count<2 * kRowStep>{}, first);
-  if (steps) work(Count<kRowStep>{}, first);
+  for (; steps == 3 || steps > 4; steps -= 3, first += 3 * kStep) work(Count<3 * kStep>{}, first);
+  for (; steps > 1; steps -= 2, first += 2 * kStep) work(Count<2 * kStep>{}, first);
+  if (steps) work(Count<kStep>{}, first);
 }
 
 // It reads the factors of whole steps of rows.
@@ -133,6 +133,12 @@ void multiply(const Terms& terms, const Sums& out) {
         out.width == kPanel ? multiply_tile<rows(), 2>(terms, out, first)
                             : multiply_tile<rows(), 1>(terms, out, first);
       });
+}
+
+void multiply_wide(const AlongPixels& terms, const Sums& out) {
+  each_tile<kRowStep / 2>(
+      out.rows,
+      DUDLEY_LAMBDA(auto rows, Index first) { multiply_tile<rows(), 4>(terms, out, first); });
 }
 
 // A product whose a[row][k] lies at a + rows[row] + steps[k]. Without `steps`, steps[k] is k.

@@ -13,11 +13,13 @@ namespace {
 
 constexpr int kMaxPoints = 8;
 
-// Opposite points halve the work. These six round less than the five do.
+// Opposite points halve the work. For 5 to 7, these are the sixteenths that round least, or nearly.
 constexpr double finite_point(int points, int index) {
-  constexpr double kUsual[] = {0, 1, -1, 2, -2, 0.5, -0.5},
-                   kSix[] = {0, 0.6875, -0.6875, 1.5, -1.5};
-  return points == 6 ? kSix[index] : kUsual[index];
+  constexpr double kUsual[] = {0, 1, -1, 2, -2, 0.5, -0.5};
+  constexpr double kSearched[][6] = {{0, 0.75, -0.75, 1.625},
+                                     {0, 0.6875, -0.6875, 1.5, -1.5},
+                                     {0, 0.5625, -0.5625, 1.0625, -1.0625, 2.5}};
+  return points >= 5 && points <= 7 ? kSearched[points - 5][index] : kUsual[index];
 }
 
 constexpr double power(int points, int point, int exponent, int degree) {

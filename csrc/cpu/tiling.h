@@ -42,7 +42,12 @@ struct Shape {
       narrow ? c.in_channels / (c.in_channels % kPanel ? kLanes : kPanel) : c.groups;
   const Index inputs = source.channels / groups, outputs = result.channels / groups;
   const Index taps = c.kernel_h * c.kernel_w;
-  const Index panel = outputs > kLanes ? kPanel : kLanes, panels = ceil_div(outputs, panel);
+  // A weight gradient's sums lie along channels, where a wide panel reads each source half as
+  // often.
+  const bool has_wide_panels = kLanes == 16 && kind == Kind::kWeightGrad && !narrow &&
+                               outputs % kWidePanel == 0 && inputs * outputs >= 128 * kWidePanel;
+  const Index panel = has_wide_panels ? kWidePanel : outputs > kLanes ? kPanel : kLanes;
+  const Index panels = ceil_div(outputs, panel);
 };
 
 struct Tiles {
@@ -83,7 +88,9 @@ double cost(const Shape& s, const AxisCost& down, const AxisCost& across, bool t
 }
 
 Tiles cheapest_tiles(const Shape& s) {
-  constexpr int kKinds = sizeof kTiles / sizeof(Tile), kMostPoints = 36;  // more would round more
+  constexpr int kKinds = sizeof kTiles / sizeof(Tile);
+  // More points round more, so the largest tiles must save a good share.
+  constexpr int kUsualPoints = 36, kMostPoints = 49;
   Tiles best;
   if (s.narrow || s.few || !s.down.has_strands() || !s.across.has_strands()) return best;
   AxisCost costs[2][kKinds];
@@ -95,8 +102,10 @@ Tiles cheapest_tiles(const Shape& s) {
   for (int k = 1; k < kKinds * kKinds; ++k) {
     const int i = k / kKinds, j = k % kKinds;
     if (!costs[0][i].products || !costs[1][j].products) continue;
-    if (kTiles[i].points * kTiles[j].points > kMostPoints) continue;
-    const double estimate = cost(s, costs[0][i], costs[1][j], true);
+    const int points = kTiles[i].points * kTiles[j].points;
+    if (points > kMostPoints) continue;
+    const double estimate =
+        cost(s, costs[0][i], costs[1][j], true) * (points > kUsualPoints ? 1.12 : 1);
     if (estimate < lowest) lowest = estimate, best = {kTiles + i, kTiles + j};
   }
   return best;
@@ -156,6 +165,7 @@ struct Tiling : Shape {
     // A slice of a panel should stay in the nearest cache, and all its points' in the next.
     const Index depth = ceil_div(cells.size(), phases.size());
     Index widest = few ? 64 : depth == 1 ? 128 : depth <= 4 ? 64 : depth < 10 ? 32 : 16;
+    if (has_wide_panels) widest = most(16, widest / 2);
     while (widest > 16 && widest * panel * matrices / phases.size() > 220000) widest /= 2;
     slices = narrow ? 1 : ceil_div(inputs, widest);
     slice = least(inputs, round_up(ceil_div(inputs, slices), 16));

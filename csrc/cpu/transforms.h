@@ -100,7 +100,8 @@ constexpr Tile tile() {
 }
 
 constexpr Tile kTiles[] = {tile<1, 1>(), tile<2, 2>(), tile<2, 3>(), tile<4, 2>(), tile<3, 3>(),
-                           tile<4, 3>(), tile<3, 4>(), tile<4, 4>(), tile<6, 3>(), tile<4, 5>()};
+                           tile<4, 3>(), tile<3, 4>(), tile<4, 4>(), tile<6, 3>(), tile<4, 5>(),
+                           tile<3, 2>(), tile<5, 2>(), tile<6, 2>()};
 
 // A rectangle of pixels, taps or points, of which only some lines and columns exist.
 struct Grid {

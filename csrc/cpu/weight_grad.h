@@ -120,7 +120,8 @@ struct WeightGrad {
   // Those of the lookahead, during `add_products`.
   Index turns(Index channels, Index pixels) const {
     if (!t.narrow && !t.few)
-      return ceil_div(channels, kTileRows) * t.matrices * ceil_div(pixels, kTurn);
+      return ceil_div(channels, kTileRows >> t.has_wide_panels) * t.matrices *
+             ceil_div(pixels, kTurn);
     const Index tiles =
         ceil_div(t.taps, narrow_taps(most(1, t.narrow))) * ceil_div(channels, kLanes);
     return tiles * ceil_div(pixels, kPixelsInTurn);
@@ -144,7 +145,7 @@ struct WeightGrad {
                                   all.lookahead};
           const Sums sums{out.values + cell.matrix(i, j) * t.matrix, out.rows, out.width,
                           out.accumulate};
-          multiply(terms, sums);
+          t.has_wide_panels ? multiply_wide(terms, sums) : multiply(terms, sums);
         }
       }
     }
