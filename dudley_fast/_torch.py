@@ -106,7 +106,7 @@ def direct_apply(function: type[Function]) -> Callable[..., Any]:
 # Fused, and given the norms, so a zero filter's can be 1. On CPUs and GPUs, for contiguous tensors.
 weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
 weight_and_norms = torch._weight_norm_interface
-multiply_each = torch._foreach_mul  # one launch for many tensors
+multiply_each, add_to_each = torch._foreach_mul, torch._foreach_add_  # each is one launch
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 

@@ -207,6 +207,27 @@ def test_a_second_pair_adds_to_the_weights_gradient_alone(seed, backend):
     plain.assert_close([d_v, d_bias], [own[0] + other[0], own[1]], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("geometry", "shape"),
+    [
+        (Geometry(70, 24, is_linear=True), (16, 70, 1, 1)),
+        (Geometry(70, 24, is_linear=True), (50, 70, 1, 1)),
+        (Geometry(70, 128, 3, 3, 1, 1, 1, 1), (5, 70, 7, 6)),
+        (Geometry(32, 32, 3, 3, 1, 1, 1, 1, groups=8), (3, 32, 4, 5)),
+    ],
+)
+def test_three_pairs_of_which_two_count_for_the_bias(geometry, shape, backend):
+    (layer, *_), scale = operands(geometry, shape), torch.randn(shape[0])
+    layer, pairs = layer._replace(g=None), [operands(geometry, shape)[1:] for _ in range(3)]
+    pairs[1] = tuple(map(channels_last, pairs[1]))
+    assert backend.joins_pairs(geometry, shape)
+    partials = backend.joint_weight_grad(pairs, geometry, 2, scale)
+    d_v, _, d_bias = backend.project([layer], [partials])[0]
+    true_v = sum(exact_passes(layer, *pair)[2] for pair in pairs)
+    true_bias = (pairs[0][1].double() * scale.view(-1, 1, 1, 1) + pairs[1][1]).sum((0, 2, 3))
+    plain.assert_close([d_v, d_bias], [true_v, true_bias], 1e-5)
+
+
 @pytest.mark.parametrize("slope", [0.0, 0.25])
 @pytest.mark.parametrize("channels", [3, 37])
 def test_the_gate_treats_infinities_and_nan_as_eager_does(slope, channels, backend):

@@ -17,9 +17,9 @@ def merged(monkeypatch):
     """For each weight gradient so far, whether it had two pairs."""
     seen, original = [], Passes.weight_grad
 
-    def noted(self, *args, also=None):
+    def noted(self, *args, also=None, **others):
         seen.append(also is not None)
-        return original(self, *args, also=also)
+        return original(self, *args, also=also, **others)
 
     monkeypatch.setattr(Passes, "weight_grad", noted)
     return seen

@@ -14,6 +14,7 @@ using dudley::Pointer;
 DUDLEY_FROM_TUPLE(Epilogue, Pointer, Pointer, bool, float, Pointer, Pointer, Pointer, Pointer);
 DUDLEY_FROM_TUPLE(Filters, Pointer, Pointer, Pointer);
 DUDLEY_FROM_TUPLE(Pair, Pointer, Pointer);
+DUDLEY_FROM_TUPLE(Pairs, Pair, Pair, Pair, Index, Index);
 DUDLEY_FROM_TUPLE(Partials, Pointer, Pointer, Pointer);
 DUDLEY_FROM_TUPLE(WeightNorm, Pointer, Pointer, float, Index, Index);
 DUDLEY_FROM_TUPLE(Values, Pointer, Index);
@@ -26,8 +27,8 @@ py::module_ as_module(py::module_& parent, const char* name, const Kernels& kern
   return parent.def_submodule(name)
       .def("needs",
            [needs = kernels.needs](const Conv& conv) {
-             const auto [wins, method, splits, panel_floats, takes_two] = needs(conv);
-             return py::make_tuple(wins, method, splits, panel_floats, takes_two);
+             const auto [wins, method, splits, panel_floats, joins_pairs] = needs(conv);
+             return py::make_tuple(wins, method, splits, panel_floats, joins_pairs);
            })
       .def("transform_filters", callable(kernels.transform_filters))
       .def("forward", callable(kernels.forward))

@@ -64,20 +64,20 @@ void input_grad(const Conv& c, const float* dy, Filters w, const Epilogue& e, fl
   Faithful{shape, dy, {w.v, w.scale, nullptr}, e, dx, threads}.run();
 }
 
-void weight_grad(const Conv& c, Pair first, Pair second, Partials out, int threads) {
-  const auto [x, dy] = first;
+void weight_grad(const Conv& c, const Pairs& pairs, Partials out, int threads) {
+  const auto [x, dy] = pairs.of[0];
   if (Dots::suits(c)) return Dots{c}.weight_grad(x, dy, out, threads);
-  if (Skinny::suits(c)) return Skinny{c}.weight_grad({first, second}, out, threads);
+  if (Skinny::suits(c)) return Skinny{c}.weight_grad(pairs, out, threads);
   if (Thin::suits(c)) return Thin{{c}}.weight_grad(x, dy, out, threads);
   const Index splits = Mirrored::suits(c) ? 1 : splits_of(c);
   const auto sum = [&](Conv whole, bool directly) {
-    whole.batch *= second.x ? 2 : 1;
+    whole.batch *= pairs.count;
     const Shape shape{whole, Kind::kWeightGrad};
     const Tiling tiling(shape, directly ? Tiles{} : cheapest_tiles(shape));
     const Index used = least(splits, tiling.blocks), unused = splits - used;
     clear(out.weight + used * weight_size(c), unused * weight_size(c));
     if (out.bias) clear(out.bias + used * c.out_channels, unused * c.out_channels);
-    return WeightGrad{tiling, {first, second}, used}(out, threads);
+    return WeightGrad{tiling, pairs, used}(out, threads);
   };
   if (Mirrored::suits(c)) {
     Mirrored{c}.weight_grad(x, dy, out, threads);

@@ -39,10 +39,18 @@ struct Pair {
   const float *x, *dy;
 };
 
+constexpr Index kMostPairs = 3;
+
+// They are alike in shape and layout. The first `biased` also count for the bias's gradient.
+struct Pairs {
+  Pair of[kMostPairs];
+  Index count, biased;
+};
+
 // Sums over parts of the batch, [split][filter][...]. `bias` and `sample_scale` may be null.
 struct Partials {
   float *weight, *bias;
-  const float* sample_scale;  // weighs each sample's share of the bias's gradient
+  const float* sample_scale;  // weighs the first pair's samples in the bias's gradient
 };
 
 // Without `g`, the weight is `gain` times `v`.
@@ -59,7 +67,7 @@ struct Needs {
   const char* method;  // "winograd", "direct", "thin", "mirrored", "dots", "skinny" or null
   Index splits;
   Index panel_floats;  // 0 where transformed filters are not worth keeping for another pass
-  bool takes_two;      // whether the weight gradient takes a second pair
+  bool joins_pairs;    // whether the weight gradient takes more than one
 };
 
 struct Kernels {
@@ -68,8 +76,7 @@ struct Kernels {
   void (*forward)(const Conv&, const float* x, Filters, const Epilogue&, float* y, int threads);
   void (*input_grad)(const Conv&, const float* dy, Filters, const Epilogue&, float* dx,
                      int threads);
-  // A `second` pair, unless it is null, adds to the weight's gradient alone.
-  void (*weight_grad)(const Conv&, Pair first, Pair second, Partials, int threads);
+  void (*weight_grad)(const Conv&, const Pairs&, Partials, int threads);
   void (*filter_scales)(WeightNorm, float* scales, int threads);
   // Adds up a weight's partials, and takes them back to v and g. `d_v` may be the first partial.
   void (*project)(WeightNorm, const float* partials, Index splits, float* d_v, float* d_g,

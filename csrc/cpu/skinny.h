@@ -141,14 +141,14 @@ struct Skinny {
   }
 
   // In one split.
-  void weight_grad(const Pair (&pairs)[2], Partials out, int threads) const {
-    const Index samples = c.batch * (pairs[1].x ? 2 : 1), step = spread(length);
+  void weight_grad(const Pairs& pairs, Partials out, int threads) const {
+    const Index samples = c.batch * pairs.count, step = spread(length);
     float* ordered = shared_scratch(Shared::kWindows, c.batch * length);
     float* xs = shared_scratch(Shared::kRows, samples * step);
     float* deltas = shared_scratch(Shared::kFilters, samples * filters);
-    Index steps[2 * kMostSamples];
+    Index steps[kMostPairs * kMostSamples];
     for (Index n = 0; n < samples; ++n) {
-      const Pair& pair = pairs[n / c.batch];
+      const Pair& pair = pairs.of[n / c.batch];
       if (n % c.batch == 0) copy_in_filters_order(pair.x, ordered, threads);
       __builtin_memcpy(xs + n * step, ordered + n % c.batch * length, length * sizeof(float));
       __builtin_memcpy(deltas + n * filters, pair.dy + n % c.batch * filters,
@@ -166,8 +166,8 @@ struct Skinny {
       }
     });
     if (out.bias) clear(out.bias, filters);
-    for (Index n = 0; n < c.batch && out.bias; ++n) {
-      const float scale = out.sample_scale ? out.sample_scale[n] : 1;
+    for (Index n = 0; n < c.batch * pairs.biased && out.bias; ++n) {
+      const float scale = out.sample_scale && n < c.batch ? out.sample_scale[n] : 1;
       for (Index o = 0; o < filters; ++o) out.bias[o] += scale * deltas[n * filters + o];
     }
   }

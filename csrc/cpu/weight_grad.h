@@ -15,20 +15,20 @@ Index useful_splits(const Tiling& t) {
 
 struct WeightGrad {
   const Tiling& t;
-  const Pair pairs[2];  // any second one has the later half of the batch
+  const Pairs pairs;  // each has an equal part of the batch
   const Index splits;
-  const Rows rows{t, !pairs[1].x};
+  const Rows rows{t, pairs.count == 1};
   const Panels panels{t};
   const Index plane = spread(t.rows() * t.panel), deltas_size = t.points * plane;
 
-  // Calls visit(pair, its part of the block, the block's samples before that).
+  // Calls visit(the pair's number, its part of the block, the block's samples before that).
   template <class Visit>
   void each_part(const Block& b, Visit visit) const {
-    const Index batch = t.c.batch / (pairs[1].x ? 2 : 1);
+    const Index batch = t.c.batch / pairs.count;
     for (Index first = b.samples.first; first < b.samples.end();) {
       const Index pair = first / batch, end = least(b.samples.end(), (pair + 1) * batch);
       const Block own{{first - pair * batch, end - first}, b.lines, b.columns};
-      visit(pairs[pair], own, first - b.samples.first);
+      visit(pair, own, first - b.samples.first);
       first = end;
     }
   }
@@ -74,17 +74,18 @@ struct WeightGrad {
           float* own = deltas + k * deltas_size;
           // Stale values might be slow, or not finite.
           if (round_up(filters.count, kLanes) < t.panel) clear(own, deltas_size);
-          each_part(b, [&](const Pair& pair, const Block& some, Index before) {
-            absorb(pair.dy, some, filters, own + before * b.lines.count * b.columns.count * t.panel,
-                   sheet, &pair == pairs ? d_bias : nullptr, out.sample_scale);
+          each_part(b, [&](Index pair, const Block& some, Index before) {
+            absorb(pairs.of[pair].dy, some, filters,
+                   own + before * b.lines.count * b.columns.count * t.panel, sheet,
+                   pair < pairs.biased ? d_bias : nullptr, pair ? nullptr : out.sample_scale);
           });
         }
         for (Index slice = slices.first; slice < slices.end(); ++slice) {
           const Span channels = t.slice_of(group, slice);
-          each_part(b, [&](const Pair& pair, const Block& some, Index before) {
-            rows.fill(pair.x, some, channels, canvas + before * rows.sample, sheet);
+          each_part(b, [&](Index pair, const Block& some, Index before) {
+            rows.fill(pairs.of[pair].x, some, channels, canvas + before * rows.sample, sheet);
           });
-          const float* a = rows.slice(pairs[0].x, b, channels, canvas);
+          const float* a = rows.slice(pairs.of[0].x, b, channels, canvas);
           for (Index k = 0; k < band.count; ++k) {
             ahead.clear();
             if (index + 1 == end)
@@ -94,12 +95,15 @@ struct WeightGrad {
             if (t.looks_ahead() && (goes_on || index + 1 < end)) {
               const Span later = t.slice_of(group, goes_on ? slice + 1 : slices.first);
               const Span filters = t.panel_of(group, band.first + k);
-              each_part(goes_on ? b : t.block(index + 1), [&](Pair pair, const Block& next, Index) {
-                const Index samples = next.samples.count;
-                if (!goes_on) ahead.add(pair.dy, t.result, t.results_of(next, filters), samples);
-                if (k + 1 == band.count)
-                  ahead.add(pair.x, t.source, t.sources_of(next, later), samples);
-              });
+              each_part(goes_on ? b : t.block(index + 1),
+                        [&](Index pair, const Block& next, Index) {
+                          const auto [x, dy] = pairs.of[pair];
+                          const Index samples = next.samples.count;
+                          if (!goes_on)
+                            ahead.add(dy, t.result, t.results_of(next, filters), samples);
+                          if (k + 1 == band.count)
+                            ahead.add(x, t.source, t.sources_of(next, later), samples);
+                        });
             }
             ahead.spread_over(turns(channels.count, b.rows()));
             float* sums =

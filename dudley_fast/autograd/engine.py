@@ -19,6 +19,11 @@ def spread(values: Iterable[Any], present: Sequence[bool]) -> list[Any]:
     return [next(flat) if is_present else None for is_present in present]
 
 
+def added(grads: Grads, others: Grads | None) -> Grads:
+    terms = zip(grads, others or (None,) * len(grads), strict=True)
+    return tuple(b if a is None else a if b is None else a + b for a, b in terms)
+
+
 def will_use(edge: tuple[Any, int]) -> bool:
     """Whether this backward pass goes along one of `next_functions`; true when in doubt.
 

@@ -8,26 +8,27 @@ plan's node has run already, or is not going to, nothing is handed over.
 """
 
 import weakref
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from .. import _torch
-from ..binding import Saved
+
+Left = TypeVar("Left")
 
 
-class Handover:
+class Handover(Generic[Left]):
     def __init__(self, node: Any) -> None:
         self.node = weakref.ref(node)
-        self.left: dict[int, Saved | None] = {}  # by run of the engine. None: the node has run
+        self.left: dict[int, Left | None] = {}  # by run of the engine. None: the node has run
 
     def is_open(self) -> bool:
         run, node = _torch.engine_run(), self.node()
         is_awaited = run >= 0 and run not in self.left
         return is_awaited and node is not None and _torch.engine_will_execute(node)
 
-    def leave(self, pairs: Saved) -> None:
-        self.left[_torch.engine_run()] = pairs
+    def leave(self, left: Left) -> None:
+        self.left[_torch.engine_run()] = left
 
-    def take(self) -> Saved | None:
+    def take(self) -> Left | None:
         run = _torch.engine_run()
-        pairs, self.left[run] = self.left.get(run), None
-        return pairs
+        left, self.left[run] = self.left.get(run), None
+        return left

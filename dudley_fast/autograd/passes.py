@@ -10,7 +10,9 @@ A step may blur what it reads. A shortcut reads an earlier a_j, and adds a_(l-1)
 Every Function is made of these, and so is every way to take R1.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -33,6 +35,15 @@ from .saved import changed_parameter
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
 Partials = tuple[PartialGrads, Tensor | None]  # and the bias's gradient, if it is not among them
 Held = dict[int, Tensor]  # earlier values, by the step that will read or add each
+
+FEWEST_JOINT_WEIGHTS = 2**16  # which repay the host's time
+FEWEST_JOINT_GRADIENTS = 4
+
+
+@lru_cache(4096)
+def token_for(*_: object) -> object:
+    """One for equal arguments, and quicker to hash."""
+    return object()
 
 
 def mark_of(parameter: Tensor) -> tuple[Any, ...]:
@@ -67,6 +78,18 @@ class Passes:
         )
         self.backend = backend.for_plan(sizes)
         self.gives_sums = plan.outputs[-1].summed and self.backend.waits_on_launches
+        # For `siblings.py`. Calls of one `kin` may answer for each other.
+        self.joint_steps = tuple(filter(self.outweighs_its_pair, self.learning_steps))
+        count = sum(each.requires_grad for each in parameters)
+        self.sums_calls = self.backend.waits_on_launches and count >= FEWEST_JOINT_GRADIENTS
+        kin = plan.steps, x.shape, x.dtype, type(self.backend), self.joint_steps
+        self.kin = token_for(*kin) if self.joint_steps or self.sums_calls else None
+
+    def outweighs_its_pair(self, k: int) -> bool:
+        step, shape = self.plan.steps[k], self.read_shapes[k]
+        pair = max(FEWEST_JOINT_WEIGHTS, math.prod(shape) + math.prod(self.shapes[k + 1]))
+        is_heavy = math.prod(step.geometry.weight_shape) >= pair and not step.transposed
+        return is_heavy and self.backend.joins_pairs(step.geometry, shape)
 
     def check_step(self, k: int, x: Tensor, parameters: Sequence[Tensor]) -> None:
         step, (_, channels, height, width) = self.plan.steps[k], self.read_shapes[k]
@@ -313,10 +336,15 @@ class Passes:
         with_bias: bool,
         c: Tensor | None = None,
         also: Pair | None = None,
+        sibling: Pair | None = None,
     ) -> Partials:
         """Each pair is the step's input and its delta. `also` adds nothing for the bias."""
         step, (x, delta) = self.plan.steps[k], pair
         with_bias &= step.biased
+        if sibling is not None:
+            backend: Any = self.backend
+            pairs = [pair, sibling] if also is None else [pair, sibling, also]
+            return backend.joint_weight_grad(pairs, step.geometry, 2 * with_bias, c), None
         if not step.transposed:
             return self.backend.weight_grad(x, delta, step.geometry, with_bias, c, also), None
         d_bias = self.backend.bias_grad(delta, c) if with_bias else None

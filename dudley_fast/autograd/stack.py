@@ -11,7 +11,7 @@ from .. import _torch
 from ..binding import NOTHING_SAVED, Binding, Saved
 from ..layout import as_images
 from ..specs import Pair
-from .engine import Grads, will_use, without_autocast
+from .engine import Grads, added, will_use, without_autocast
 from .features import Features
 from .input_gradient import recorded_input_gradient
 from .norm_sums import norm_before
@@ -21,6 +21,7 @@ from .preparing import SharedWeights
 from .recorded import recorded_backward, stock_backward
 from .saved import Parameters, bound_backward, keep, recalled
 from .sharding import lasting
+from .siblings import earlier_call_follows, find_earlier_call, left_by_later_call, summed
 
 
 class Forward:
@@ -56,49 +57,69 @@ class Forward:
         return outputs, trees
 
 
+def by_step(pairs: Sequence[Pair | None]) -> dict[int, Pair]:
+    return {k: pair for k, pair in enumerate(pairs) if pair is not None}
+
+
 def backward(
     passes: Passes,
     want_x: bool,
     wanted: Sequence[int],
+    leaves_pairs: bool,
     dys: Tensors,
     sources: Sequence[Tensor],
     prepared: Any,
     plain_weights: Sequence[Tensor],
     masks: Tensors,
     operands: Any,
-    handed_over: Sequence[Pair | None],
+    of_tangent: Sequence[Pair | None],
+    of_sibling: Sequence[Pair | None],
     norm: Any,
 ) -> tuple[Any, list[Any]]:
+    """One that `leaves_pairs` saves those of the joint steps, in place of their gradients."""
     (filters, _), (x, inputs) = prepared, operands
-    partials, for_source = {}, {}
-    pairs = {k: pair for k, pair in enumerate(handed_over) if pair is not None}
+    partials, for_source, left = {}, {}, list[Pair | None]([None] * len(inputs))
+    tangents, siblings = by_step(of_tangent), by_step(of_sibling)
     has_gradients, lowest = any(dy is not None for dy in dys), 0 if want_x else min(wanted)
     for k, delta in passes.deltas(filters, masks, dys, lowest) if has_gradients else ():
         if k in wanted:
             own = as_images(x) if inputs[k] is None else inputs[k], delta
-            partials[k] = passes.weight_grad(k, own, True, also=pairs.pop(k, None))
+            if leaves_pairs and k in passes.joint_steps:
+                left[k] = own
+            else:
+                also, sibling = tangents.pop(k, None), siblings.pop(k, None)
+                partials[k] = passes.weight_grad(k, own, True, also=also, sibling=sibling)
         if k in passes.plan.source_readers:
             for_source[k] = delta
     dx, sums = passes.source_grad(filters, masks, for_source, norm) if want_x else (None, None)
-    partials |= {k: passes.weight_grad(k, pair, False) for k, pair in pairs.items()}
+    for k, pair in siblings.items():
+        partials[k] = passes.weight_grad(k, pair, True, also=tangents.pop(k, None))
+    partials |= {k: passes.weight_grad(k, pair, False) for k, pair in tangents.items()}
     grads = passes.parameter_grads(wanted, partials, sources, plain_weights)
-    passes.zero_the_biases(grads, pairs, masks[: len(handed_over)], x)
-    return ((dx, *grads), sums), []
+    passes.zero_the_biases(grads, tangents, masks[: len(of_tangent)], x)
+    return ((dx, *grads), sums), [left] if leaves_pairs else []
 
 
 def fused_backward(
-    ctx: Any, want_x: bool, wanted: Sequence[int], dys: Tensors, held: list[Saved]
+    ctx: Any,
+    want_x: bool,
+    wanted: Sequence[int],
+    dys: Tensors,
+    held: list[Saved],
+    leaves_pairs: bool = False,
 ) -> Grads | None:
-    """`held` has what the node saved, and what was handed over. It may be emptied."""
-    options, sources = (ctx.passes, want_x, wanted), ctx.parameters.sources(wanted)
+    """`held` has what the node saved, and the two handovers. It may be emptied."""
+    options, sources = (ctx.passes, want_x, wanted, leaves_pairs), ctx.parameters.sources(wanted)
     offer, norm = norm_before(ctx) if want_x else (None, NOTHING_SAVED)
-    held[2:] = [norm]
+    held[3:] = [norm]
     outcome = bound_backward(ctx, backward, options, dys, held, sources)
     if outcome is None:
         return None
-    grads, sums = outcome[0]
+    (grads, sums), pairs = outcome
     if offer and grads[0] is not None:
         offer.leave(grads[0], sums)
+    if leaves_pairs:
+        ctx.to_earlier.leave(pairs)
     return tuple(grads)
 
 
@@ -138,6 +159,7 @@ class Stack(Function):
             ctx.parameters = Parameters(ctx.passes.plan, operands[1:])
             ctx.features = Features(ctx.passes.plan, outputs) if len(outputs) > 1 else None
             keep(ctx, saved)
+            find_earlier_call(ctx, operands[1])
         return outputs
 
     @staticmethod
@@ -146,22 +168,27 @@ class Stack(Function):
         passes, edges = ctx.passes, ctx.next_functions
         want_x, wanted = will_use(edges[0]), passes.wanted_steps(edges[1:])
         watched = bool(ctx.features and ctx.features.watched())
-        held = [(ctx.handover and ctx.handover.take()) or NOTHING_SAVED]
-        owes = held[0] is not NOTHING_SAVED
+        of_sibling, later_grads = left_by_later_call(ctx)
+        held = [(ctx.handover and ctx.handover.take()) or NOTHING_SAVED, of_sibling]
+        owes = held[0] is not NOTHING_SAVED or of_sibling is not NOTHING_SAVED
         has_work = (want_x or wanted or watched) and [dy for dy in dys if dy is not None]
         grads: Grads = (None,) * len(edges)
-        if not (has_work or owes):
-            return None, *grads
-        held.insert(0, recalled(ctx))
-        is_fused = has_work and not (torch.is_grad_enabled() or watched)
-        if is_fused and (fused := fused_backward(ctx, want_x, wanted, dys, held)):
-            return None, *fused
+        if has_work or owes:
+            held.insert(0, recalled(ctx))
+        if has_work and not (torch.is_grad_enabled() or watched):
+            hands_on = bool(wanted) and earlier_call_follows(ctx)
+            leaves_pairs = hands_on and not (owes or passes.sums_calls)
+            if fused := fused_backward(ctx, want_x, wanted, dys, held, leaves_pairs):
+                fused = summed(fused, later_grads)
+                if not (hands_on and passes.sums_calls):
+                    return None, *fused
+                ctx.to_earlier.leave((None, *fused[1:]))
+                return None, fused[0], *grads[1:]
         if has_work:
             grads = other_backward(ctx, want_x, wanted, dys, held[0], watched)
-        if owes and (owed := fused_backward(ctx, False, wanted, [None] * len(dys), held)):
-            terms = zip(grads, owed, strict=True)
-            grads = tuple(b if a is None else a if b is None else a + b for a, b in terms)
-        return None, *grads
+        if owes:
+            grads = added(grads, fused_backward(ctx, False, wanted, [None] * len(dys), held))
+        return None, *added(grads, later_grads)
 
 
 apply_stack = _torch.direct_apply(Stack)

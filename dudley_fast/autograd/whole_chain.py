@@ -20,13 +20,14 @@ from torch.autograd import Function
 from .. import _torch, reference
 from ..binding import Binding
 from ..layout import as_images, is_channels_last, memory_format
-from ..specs import Epilogue
-from .engine import Grads, will_use, without_autocast
+from ..specs import Epilogue, Pair
+from .engine import Grads, added, will_use, without_autocast
 from .operands import layers_of
 from .passes import Partials, Passes, Tensors
 from .recorded import differentiate_plan
 from .saved import Parameters, bound_backward, keep, opened, recalled
-from .stack import Forward, apply_stack
+from .siblings import find_earlier_call, left_by_later_call, summed
+from .stack import Forward, apply_stack, by_step
 
 
 class ScoresWithR1:
@@ -43,8 +44,8 @@ class ScoresWithR1:
             filters, biases = passes.for_tangent(layers, filters)
         (scores,), masks, _ = passes.forward(layers, filters, images, True, False)
         deltas = passes.all_deltas(filters, masks, [torch.ones_like(scores)])
-        by_step, ending = dict(enumerate(deltas)), Epilogue(planar=not is_channels_last(images))
-        g = passes.source_images_grad(filters, masks, by_step, ending, self.penalised).values
+        all_steps, ending = dict(enumerate(deltas)), Epilogue(planar=not is_channels_last(images))
+        g = passes.source_images_grad(filters, masks, all_steps, ending, self.penalised).values
         results = scores, passes.backend.squared_norms(g)
         plain_weights = passes.plain_weights(parameters, filters)
         saved = (filters, biases), plain_weights, masks, deltas, x, g
@@ -52,7 +53,13 @@ class ScoresWithR1:
 
 
 def backward(
-    passes: Passes, want_x: bool, wanted: Sequence[int], grads: Tensors, sources: Any, saved: Any
+    passes: Passes,
+    want_x: bool,
+    wanted: Sequence[int],
+    grads: Tensors,
+    sources: Any,
+    saved: Any,
+    of_sibling: Sequence[Pair | None],
 ) -> tuple[Any, list[Any]]:
     """Passes 3 and 4."""
     (d_scores, d_r1), (prepared, plain_weights, masks, deltas, source, g) = grads, saved
@@ -61,17 +68,20 @@ def backward(
     if want_x:  # R1 is piecewise constant in x, so it adds nothing
         slopes = g
         if len(g) < len(x):
-            by_step = dict(enumerate(deltas))
-            slopes = passes.source_images_grad(prepared[0], masks, by_step, Epilogue()).values
+            all_steps = dict(enumerate(deltas))
+            slopes = passes.source_images_grad(prepared[0], masks, all_steps, Epilogue()).values
         dx = (slopes * c.view(-1, 1, 1, 1)).to(memory_format=memory_format(passes.planar_input))
         dx = dx.view(source.shape).detach()
     if wanted:
         e = reference.widened(g.new_zeros(len(g))) if d_r1 is None else d_r1.contiguous()
+        siblings = by_step(of_sibling)
         like_g = x.contiguous(memory_format=memory_format(not is_channels_last(g)))
         seed = passes.backend.tangent_seed(like_g, g, c, e)
         for k, _, u in passes.tangents(prepared, masks, seed, c, max(wanted)):
             if k in wanted:
-                partials[k] = passes.weight_grad(k, (u, deltas[k]), True, c)
+                partials[k] = passes.weight_grad(
+                    k, (u, deltas[k]), True, c, sibling=siblings.get(k)
+                )
     return (dx, *passes.parameter_grads(wanted, partials, sources, plain_weights)), []
 
 
@@ -84,25 +94,33 @@ class ScoresAndR1(Function):
             ctx.passes = binding.work.passes
             ctx.parameters = Parameters(ctx.passes.plan, operands[1:])
             keep(ctx, saved)
+            find_earlier_call(ctx, operands[1])
         return scores, r1
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
         passes, edges, saved = ctx.passes, ctx.next_functions, recalled(ctx)
+        (of_sibling, later_grads), wanted = left_by_later_call(ctx), passes.wanted_steps(edges[1:])
         if not torch.is_grad_enabled():
-            wanted = passes.wanted_steps(edges[1:])
             options, sources = (passes, will_use(edges[0]), wanted), ctx.parameters.sources(wanted)
-            if outcome := bound_backward(ctx, backward, options, grads, saved, sources):
-                return None, *outcome[0]
+            held = saved.joined(of_sibling)
+            if outcome := bound_backward(ctx, backward, options, grads, held, sources):
+                return None, *summed(outcome[0], later_grads)
         ((_, plain_weights, _, _, x, g),) = opened(saved)
+        if siblings := by_step(*opened(of_sibling)):
+            partials = {k: passes.weight_grad(k, pair, True) for k, pair in siblings.items()}
+            sources = ctx.parameters.sources(wanted)
+            later_grads = None, *passes.parameter_grads(wanted, partials, sources, plain_weights)
 
         def general(x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
             call = Binding(Forward(passes, source_learns=True)), None, None, None
             scores, r1 = reference.scores_and_r1(lambda x: apply_stack(call, x, *parameters)[0], x)
             return scores, r1[: len(g)]
 
-        return None, *differentiate_plan(ctx, general, [x], plain_weights, grads)
+        return None, *added(
+            differentiate_plan(ctx, general, [x], plain_weights, grads), later_grads
+        )
 
 
 apply_scores_and_r1 = _torch.direct_apply(ScoresAndR1)

@@ -42,6 +42,9 @@ class Backend(Protocol):
     def fuses_generator_head(self, fake: Tensor) -> bool:
         """Whether it has a `generator_head` and a `generator_head_backward` for these."""
 
+    def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:
+        """Whether it has a `joint_weight_grad` for this conv, on inputs of `shape`."""
+
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         """Normalise or scale, cast and repack the layers' weights."""
 

@@ -183,7 +183,7 @@ bool check(const Kernels& kernels, Conv c) {
   kernels.forward(c, x.data(), w, {bias.data(), nullptr, true, 0.5f, nullptr, nullptr, kept.data()},
                   y.data(), 2);
   kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
-  kernels.weight_grad(c, {x.data(), dy.data()}, {}, {dw.data(), db.data(), of_samples.data()}, 2);
+  kernels.weight_grad(c, {{{x.data(), dy.data()}}, 1, 1}, {dw.data(), db.data(), of_samples.data()}, 2);
   kernels.project({nullptr, nullptr, 1, filters, length}, dw.data(), splits, d_v.data(), nullptr, 2);
   kernels.project({nullptr, nullptr, 1, filters, 1}, db.data(), splits, d_bias.data(), nullptr, 2);
   bool right = agrees(y, true_y) && agrees(dx, true_dx) && agrees(d_v, true_dw);
@@ -198,8 +198,9 @@ bool check(const Kernels& kernels, Conv c) {
   if (dice() % 4 == 0) v[0] = NAN;
   kernels.forward(c, x.data(), w, {}, y.data(), 2);
   kernels.input_grad(c, dy.data(), w, gating, dx.data(), 2);
-  const Pair pair{x.data(), dy.data()}, second = needs.takes_two ? pair : Pair{};
-  kernels.weight_grad(c, pair, second, {dw.data(), db.data(), nullptr}, 2);
+  const Pair pair{x.data(), dy.data()};
+  const Index count = needs.joins_pairs ? 2 + dice() % 2 : 1;
+  kernels.weight_grad(c, {{pair, pair, pair}, count, count - (count > 1)}, {dw.data(), db.data(), nullptr}, 2);
   const WeightNorm norm{v.data(), scale.data(), 1, filters, length};
   kernels.project(norm, dw.data(), splits, dw.data(), d_g.data(), 2);
   kernels.filter_scales(norm, d_g.data(), 2);

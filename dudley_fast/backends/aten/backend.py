@@ -122,6 +122,9 @@ class AtenBackend:
     def fuses_generator_head(self, fake: Tensor) -> bool:
         return False
 
+    def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:
+        return False
+
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         return [
             (layer.geometry in self.heavy and scaled_later(layer, dtype))

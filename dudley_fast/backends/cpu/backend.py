@@ -24,6 +24,7 @@ from .head import CpuHead
 from .normalisation import CpuNormalisation
 
 HUGE_PAGES_FROM_BYTES = 2**22
+MOST_PAIRS = 3  # as in csrc/cpu/kernels.h
 USUAL_BATCH, USUAL_SIDE = 16, 16  # of a conv's output, where the rule is not told
 
 
@@ -75,7 +76,7 @@ class Needs(NamedTuple):
     method: str | None
     splits: int
     panel_floats: int
-    takes_two: bool
+    joins_pairs: bool
 
 
 class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
@@ -300,21 +301,30 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
         pairs = [(x, dy)] if also is None else [(x, dy), also]
         if frames := geometry.frames:
             pairs = [(clips.windows_of(a, frames), clips.by_frame(b, frames)) for a, b in pairs]
-            geometry, x = clips.folded(geometry), pairs[0][0]
+            geometry = clips.folded(geometry)
             if sample_scale is not None:
                 sample_scale = sample_scale.repeat_interleave(frames.outputs)
-        pairs = [(self.arrange(a), self.arrange(b)) for a, b in pairs]
-        needs = self.needs(geometry, x.shape)
-        layouts = [tuple(map(is_planar, pair)) for pair in pairs]
-        other = (
-            pairs.pop() if also and needs.takes_two and layouts[0] == layouts[1] else (None,) * 2
-        )
-        weight = self.to_fill(x.new_empty((len(pairs) * needs.splits, *geometry.weight_shape)))
-        bias = x.new_empty((needs.splits, geometry.out_channels)) if with_bias else None
-        for k, pair in enumerate(pairs):
-            conv = self.described(geometry, x.shape, *layouts[k])
+        return self.joint_weight_grad(pairs, geometry, int(with_bias), sample_scale)
+
+    def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:
+        is_served = geometry.frames is None and self.serves(geometry)
+        return is_served and self.needs(geometry, shape).joins_pairs
+
+    def joint_weight_grad(
+        self, pairs: Sequence[Pair], geometry: Geometry, biased: int, sample_scale: Tensor | None
+    ) -> PartialGrads:
+        """The first `biased` pairs count for the bias too, and the very first by `sample_scale`."""
+        x, dy = first = self.arrange(pairs[0][0]), self.arrange(pairs[0][1])
+        layouts, needs = (is_planar(x), is_planar(dy)), self.needs(geometry, x.shape)
+        others = (tuple(map(self.in_layout, pair, layouts)) for pair in pairs[1:])
+        alike, conv = [first, *others], self.described(geometry, x.shape, *layouts)
+        groups = [alike] if needs.joins_pairs else [[pair] for pair in alike]
+        weight = self.to_fill(x.new_empty((len(groups) * needs.splits, *geometry.weight_shape)))
+        bias = x.new_empty((needs.splits, geometry.out_channels)) if biased else None
+        for k, group in enumerate(groups):
+            given = *group, *[(None, None)] * (MOST_PAIRS - len(group)), len(group), biased
             partials = weight[k * needs.splits], None if k else bias, floats(sample_scale)
-            launch(self.kernels.weight_grad, conv, pair, other, partials, get_num_threads())
+            launch(self.kernels.weight_grad, conv, given, partials, get_num_threads())
         return Partials(weight, bias)
 
     def gate(self, dy: Tensor, mask: Tensor, slope: float) -> Tensor:

@@ -85,6 +85,9 @@ class TritonBackend:
     def fuses_generator_head(self, fake: Tensor) -> bool:
         return True
 
+    def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:
+        return False
+
     def prepare(self, layers: Sequence[Layer], dtype: torch.dtype) -> list[Filters]:
         filters = []
         for geometry, _, v, _, bias, _ in layers:
