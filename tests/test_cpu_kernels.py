@@ -269,7 +269,7 @@ def test_the_critic_step_transforms_the_filters_it_reuses_once(monkeypatch):
     assert (calls["forward"], calls["input_grad"], calls["weight_grad"]) == (13, 7, 7)
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 9, 7), (2, 9, 300, 301), (4, 1, 1, 1)])
+@pytest.mark.parametrize("shape", [(3, 3, 9, 7), (2, 9, 300, 301), (4, 1, 1, 1), (37, 1, 3, 3)])
 @pytest.mark.parametrize("layouts", [*itertools.product((torch.clone, channels_last), repeat=2)])
 def test_the_two_ends_of_r1(shape, layouts, backend):
     (x, g), (c, e) = (layout(torch.randn(shape)) for layout in layouts), torch.randn(2, shape[0])

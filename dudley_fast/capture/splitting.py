@@ -53,6 +53,20 @@ def needed_by(statements: Statements, later: set[str]) -> set[str]:
     return needed
 
 
+def releases(ahead: Statements, branch: ast.stmt, needed: set[str], later: set[str]) -> list[Any]:
+    """Before `if flag: ... return`, drops what only the other way needs, which a graph `ahead`
+    would otherwise have to make and return."""
+    if not (isinstance(branch, ast.If) and isinstance(branch.body[-1], ast.Return)):
+        return []
+    test = branch.test
+    flag = test.operand if isinstance(test, ast.UnaryOp) and type(test.op) is ast.Not else test
+    if not isinstance(flag, ast.Name):
+        return []
+    spare = (needed & names(ahead, ast.Store)) - needed_by(branch.body, later) - later - {flag.id}
+    text = f"if {flag.id} is {flag is test}: {' = '.join(sorted(spare))} = None"
+    return [parsed(text, ahead[-1])] if spare else []
+
+
 def parsed(text: str, place: ast.stmt | ast.expr) -> Any:
     (statement,) = ast.parse(text).body
     for node in ast.walk(statement):
@@ -146,8 +160,9 @@ class Cutter:
             if self.stays(statement):
                 after = later | needed_by(statements[index + 1 :], set())
                 before = later | needed_by(statements[index:], set())
+                ahead = statements[start:index]
                 result += [
-                    *self.piece(statements[start:index], before),
+                    *self.piece([*ahead, *releases(ahead, statement, before, later)], before),
                     self.left_in_place(statement, after),
                 ]
                 start = index + 1

@@ -15,6 +15,7 @@ from .closed_form import ClosedForm
 from .effects import Effects
 from .modulation import find_modulations
 from .norms import find_norms
+from .per_sample import find_energies, share_convs
 from .regions import Region, find_region
 from .reports import Products
 from .resampling import find_resamplings
@@ -59,14 +60,16 @@ class Program:
         refuse_the_opaque(graph, inputs)
         graph = copy.deepcopy(graph)
         tidy(graph)
-        skip_round_trips(graph, effects := Effects(graph))
+        if share_convs(graph, effects := Effects(graph)):
+            effects = Effects(graph)
+        skip_round_trips(graph, effects)
         region = find_region(graph, effects, inputs)
         inside = region.nodes if isinstance(region, Region) else frozenset()
         trunks = find_trunks(graph, effects)
         free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
         pieces = find_resamplings(free, effects, inside) + find_modulations(free, effects, inside)
         norms = find_norms(free, effects, inside)
-        pieces += [norm.piece for norm in norms]
+        pieces += [norm.piece for norm in norms] + find_energies(free, effects, inside)
         free = [node for node in free if not any(node in piece.nodes for piece in pieces)]
         runs = RunFinder(free, pieces, effects, inside).runs
         products = Products(graph, runs, trunks, pieces, norms)

@@ -47,8 +47,9 @@ def sides_of(node: Node) -> list[int]:
 class Walk:
     """The step that leads from `source` to the last node taken. A method says if it could."""
 
-    def __init__(self, source: Node) -> None:
+    def __init__(self, source: Node, has_one_filter: bool) -> None:
         self.source, self.axes, self.flipped = source, [Axis(), Axis()], False
+        self.has_one_filter = has_one_filter
         self.is_filtered, self.cropped = False, set[int]()
         self.is_fixed = are_whole_numbers(shape_of(source)[1:])
 
@@ -135,7 +136,7 @@ class Walk:
 
     def filtered(self, given: dict[str, Any], x: Node) -> bool:
         filters, _, *kernel = shape_of(given["weight"])
-        is_whole = filters in (1, shape_of(self.source)[1])
+        is_whole = self.has_one_filter or filters in (1, shape_of(self.source)[1])
         if not is_whole or sides_of(x)[2:] != [self.size(ROWS), self.size(COLUMNS)]:
             return False
         self.is_filtered, self.flipped = True, "output_padding" in given
@@ -220,7 +221,7 @@ def filter_piece(
         source, best = operand(path[start]), None
         if example(source).ndim != 4 or 0 in shape_of(source):
             continue
-        walk = Walk(source)
+        walk = Walk(source, shared_taps(weight, path[-1], effects) is not None)
         for end in range(start, len(path)):
             if not walk.take(path[end]):
                 break
