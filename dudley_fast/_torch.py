@@ -175,6 +175,7 @@ def tensor_without_memory(kind: type[Tensor], like: Tensor) -> Any:
 # What Dynamo's graphs hold.
 nn_builtins = torch._C._nn
 set_grad_enabled = torch._C._set_grad_enabled
+log_api_usage = torch._C._log_api_usage_once  # from making a module, as a ModuleList's slice does
 Overload, HigherOrderOperator = torch._ops.OpOverload, torch._ops.HigherOrderOperator
 arguments_of_overload = attrgetter("_schema.arguments")
 

@@ -181,7 +181,7 @@ def test_one_launch_prepares_all_the_runs_of_a_graph(captured, device, native):
             self.body = body
 
         def forward(self, x):
-            return self.body(x).tanh()
+            return self.body[2:](self.body[:2](x)).tanh()
 
     twin = cases.shaken(nn.Sequential(*layers)).to(device)
     twin = Custom(twin) if captured else twin

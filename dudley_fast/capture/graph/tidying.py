@@ -34,7 +34,8 @@ def tidy(graph: Graph) -> None:
         elif reads_a_size(node) and isinstance(size := example(node), SymInt):
             node.replace_all_uses_with(sizes.get(str(size), node))
     for node in reversed(graph.nodes):
-        if not node.users and (reads_a_size(node) or op_name(node) == _torch.WEIGHT_NORM):
+        is_idle = node.target is _torch.log_api_usage or op_name(node) == _torch.WEIGHT_NORM
+        if not node.users and (is_idle or reads_a_size(node)):
             graph.erase_node(node)
 
 
