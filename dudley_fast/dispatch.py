@@ -55,6 +55,11 @@ def cast(x: Tensor) -> tuple[Tensor, bool]:
     return (x, False) if dtype is None else (x.to(dtype), True)
 
 
+def safe_to_save(x: Tensor, weight: Tensor) -> Tensor:
+    """A frozen linear layer does not save its input in eager, so the caller may write to it."""
+    return x if weight.requires_grad or not torch.is_grad_enabled() else x.clone()
+
+
 def waits_on_launches(x: Tensor) -> bool:
     """Whether its back end does. As with a pass, only the first such call reads the environment."""
     key = forced_name.get(), x.device, x.dtype
@@ -90,6 +95,7 @@ def run_plan(
     For a `summed` output, `sums` gets what `run_norm` takes, where that spares a launch.
     """
     x, casts = cast(x)
+    x = safe_to_save(x, parameters[0]) if plan.starts_with_linear else x
     records, sharing, given = torch.is_grad_enabled(), None, None
     tensors = x, *parameters
     if unit is not None:
@@ -180,6 +186,7 @@ def scores_and_r1_of_plan(
 ) -> tuple[Tensor, Tensor]:
     """For a plan whose one output is a score a sample. The first `penalised` get an R1."""
     x, casts = cast(x)
+    x = safe_to_save(x, parameters[0]) if plan.starts_with_linear else x
     tensors: Sequence[Tensor] = x, *parameters
     records = torch.is_grad_enabled()
     scale = LossScale() if x.dtype == torch.float16 and records else None

@@ -283,3 +283,43 @@ def test_the_input_of_a_relu_may_change_before_the_backward_pass():
         x += model(x)
         found.append(plain.grads(x.square().sum(), [source, *model.parameters()]))
     plain.assert_close(*found, 1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bias_learns", [False, True])
+def test_the_input_of_a_frozen_linear_layer_may_change(bias_learns, backend):
+    twin = nn.Sequential(nn.Linear(16, 16), nn.LeakyReLU(0.2), nn.Linear(16, 16))
+    twin[0].requires_grad_(False).bias.requires_grad_(bias_learns)
+    source, found = torch.randn(3, 16, requires_grad=True), []
+    for model in df.accelerate(copy.deepcopy(twin)), twin:
+        with df.use_backend(backend):
+            x = source * 2
+            x += model(x)
+        learning = [each for each in model.parameters() if each.requires_grad]
+        found.append(plain.grads(x.square().sum(), [source, *learning]))
+    plain.assert_close(*found, 1e-4)
+
+
+class ReturnsItsLastFeature(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.head = first, nn.Linear(64, 8)
+
+    def forward(self, x):
+        feature = F.leaky_relu(self.first(x), 0.2)
+        return feature, self.head(feature.flatten(1) if x.ndim > 2 else feature)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bias_learns", [False, True])
+@pytest.mark.parametrize("shape", [(2, 8), (2, 8, 4, 4)], ids=str)
+def test_a_feature_before_a_frozen_linear_layer_may_change(shape, bias_learns, backend):
+    twin = ReturnsItsLastFeature(nn.Linear(8, 64) if len(shape) == 2 else nn.Conv2d(8, 16, 3))
+    twin.head.requires_grad_(False).bias.requires_grad_(bias_learns)
+    x, found = torch.randn(shape, requires_grad=True), []
+    for model in df.accelerate(copy.deepcopy(twin)), twin:
+        with df.use_backend(backend):
+            feature, scores = model(x)
+        loss = feature.neg_().exp().sum() + scores.square().sum()
+        found.append(plain.grads(loss, [x, *(p for p in model.parameters() if p.requires_grad)]))
+    plain.assert_close(*found, 1e-4)

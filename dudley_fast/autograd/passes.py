@@ -123,6 +123,12 @@ class Passes:
         planar = self.planar_input if output.planar is None else output.planar
         return planar or output.ndim < 3
 
+    def eager_saves_result(self, k: int) -> bool:
+        """For the next step, so that the caller cannot write to it."""
+        if k + 1 == len(self.plan.steps) or not self.plan.steps[k + 1].reads_the_last_result:
+            return False
+        return not (self.plan.steps[k + 1].geometry.is_linear and self.is_frozen[k + 1])
+
     def have_their_forms(self, places: Sequence[int], parameters: Sequence[Tensor]) -> bool:
         return list(map(mark_of, parameters)) == [self.marks[place] for place in places]
 
@@ -218,12 +224,12 @@ class Passes:
             inputs.append(x if keeps_inputs and k in self.learning_steps else None)
             output, is_last = returned.get(k), k == len(layers) - 1
             planar = output is not None and self.is_planar(output)
-            is_saved_in_eager = not is_last and self.plan.steps[k + 1].reads_the_last_result
+            written = output is not None and output.written and not self.eager_saves_result(k)
             epilogue = Epilogue(
                 bias=layer.bias if layer.gains.bias == 1 else self.computed_bias(k, layer, filters),
                 slope=layer.slope,
                 keep_mask=keeps_masks,
-                written=output is not None and output.written and not is_saved_in_eager,
+                written=written,
                 moments=is_last and self.gives_sums,
                 planar=planar and is_last,
                 planar_copy=planar and not is_last,
@@ -231,6 +237,8 @@ class Passes:
             x, mask, moments, copy, _ = self.applied(k, filters, x, epilogue, held)
             if output is not None:
                 y = x if copy is None else copy
+                is_kept = keeps_inputs and k + 1 in self.learning_steps
+                y = y.clone() if written and is_kept and y is x else y
                 # Detached, because autograd forbids writing to a view that a Function made.
                 form = self.plan.output_form(output)
                 outputs.append(y if output.ndim == 4 else from_images(y, *form).detach())

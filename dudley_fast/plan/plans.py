@@ -48,6 +48,7 @@ class Plan:
     ) -> None:
         self.steps, self.outputs, self.from_outside = steps, outputs, from_outside
         self.slopes = *(step.slope for step in steps), source_slope  # so `SOURCE` indexes it too
+        self.starts_with_linear = steps[0].geometry.is_linear
         self.residual_readers = {
             step.residual: k for k, step in enumerate(steps) if step.residual is not None
         }
