@@ -47,7 +47,7 @@ function(add_kernels name lanes)
   target_compile_definitions(${name} PRIVATE DUDLEY_NORMS=${name}_norms)
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
   use_threads(${name})
-  target_sources(${name} PRIVATE csrc/cpu/resample.cpp csrc/cpu/modulate.cpp)
+  target_sources(${name} PRIVATE csrc/cpu/resample.cpp csrc/cpu/modulate.cpp csrc/cpu/demodulate.cpp)
   target_sources(_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

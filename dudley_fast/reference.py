@@ -189,6 +189,15 @@ def modulate(
     return scaled(activated(z, step.slope), step.gain)
 
 
+def kernel_energy(weight: Tensor) -> Tensor:
+    return weight.square().sum((-2, -1)).reshape(weight.shape[-4:-2])
+
+
+def demodulation(energy: Tensor, scale: Tensor, eps: float) -> Tensor:
+    """The reciprocal norm of each filter, once each sample's `scale` is on its channels."""
+    return (F.linear(scale.reshape(-1, energy.shape[1]).square(), energy) + eps).rsqrt()
+
+
 def scores_and_r1(critic: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
     """The general double backward: right for any critic."""
     differentiable = torch.is_grad_enabled()

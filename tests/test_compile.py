@@ -165,7 +165,7 @@ def test_odd_shapes_wide_offsets_and_every_bound_compile():
 @pytest.mark.parametrize("arithmetic", ["bf16", pytest.param("tf32", marks=pytest.mark.exhaustive)])
 def test_blurs_and_modulations_compile(arithmetic, triton_folder):
     kernels = compile_report(90, "image_steps", arithmetic, triton_folder)["kernels"]
-    names = "resample", "modulate", "modulate_backward"
+    names = "resample", "modulate", "modulate_backward", "demodulate", "demodulate_backward"
     assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
 
 

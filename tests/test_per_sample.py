@@ -128,7 +128,7 @@ def test_on_the_cpu_kernels(transposed):
         ours = results(df.accelerate(copied(twin)), x)
     plain.assert_close(ours, results(twin, x), 1e-4)
     nodes = cases.graph_nodes(ours[0])
-    assert (nodes.count("Modulate"), nodes.count("Energy")) == (2, 1)
+    assert (nodes.count("Modulate"), nodes.count("Demodulate")) == (2, 1)
     assert ours[0].is_contiguous()
 
 
@@ -136,7 +136,7 @@ def test_on_the_triton_kernels(device, launches):
     twin = Modulated(spelling := Spelling()).to(device)
     x = images(spelling, 2, dtype=torch.float32).detach().to(device).requires_grad_()
     plain.assert_close(results(df.accelerate(copied(twin)), x), results(twin, x), 1e-4)
-    assert {"modulate", "conv_forward"} <= set(launches)
+    assert {"modulate", "demodulate", "conv_forward"} <= set(launches)
 
 
 def test_under_autocast_the_error_is_within_twice_eagers():
@@ -203,20 +203,3 @@ def test_a_graph_before_a_break_need_not_return_what_another_branch_reads():
         fast.grouped = twin.grouped = grouped
         plain.assert_close(results(fast, x), results(twin, x))
         assert grouped is not False or not makes_each_samples_weights(fast, x)
-
-
-@pytest.mark.parametrize("keepdim", [False, True])
-@pytest.mark.parametrize("shape", [(5, 7, 3, 3), (3, 11, 1, 1), (2, 40, 4, 4)])
-def test_the_energy_of_a_shared_weight(shape, keepdim):
-    class Energies(nn.Module):
-        def forward(self, w):
-            return w.square().sum((2, 3), keepdim=keepdim)
-
-    x = torch.randn(shape, requires_grad=True)
-    with df.use_backend("native"):
-        found = [[model(x)] for model in (df.accelerate(Energies()), Energies())]
-    assert "Energy" in cases.graph_nodes(found[0][0])
-    for each in found:
-        each += plain.grads(each[0].sin().sum(), [x], create_graph=True)
-        each += plain.grads(each[1].square().sum(), [x])
-    plain.assert_close(*found, 1e-4)

@@ -50,4 +50,21 @@ template <int kWidth>
 void modulate_backward(const Modulation&, const float* dy, const std::uint8_t* mask, const float* x,
                        const float* scale, float* dx, Modulators grads, int threads);
 
+// energy[filter][channel] is the sum of that kernel's squares, and
+// factors[sample][filter] = (sum over the channels of scale[sample][channel]^2 * energy +
+// eps)^-0.5.
+struct Demodulation {
+  Index samples, filters, channels, taps;
+};
+
+template <int kWidth>
+void demodulate(const Demodulation&, const float* weight, const float* scale, float eps,
+                float* energy, float* factors, int threads);
+
+// Either gradient may be null. `weight` is read only for its own.
+template <int kWidth>
+void demodulate_backward(const Demodulation&, const float* dy, const float* factors,
+                         const float* energy, const float* weight, const float* scale,
+                         float* d_weight, float* d_scale, int threads);
+
 }  // namespace dudley::cpu

@@ -12,6 +12,8 @@ DUDLEY_FROM_TUPLE(dudley::cpu::Taps, dudley::Pointer, std::int64_t, std::int64_t
 DUDLEY_FROM_TUPLE(dudley::cpu::Modulation, std::int64_t, std::int64_t, std::int64_t, std::int64_t,
                   bool, float, float);
 DUDLEY_FROM_TUPLE(dudley::cpu::Modulators, dudley::Pointer, dudley::Pointer, dudley::Pointer);
+DUDLEY_FROM_TUPLE(dudley::cpu::Demodulation, std::int64_t, std::int64_t, std::int64_t,
+                  std::int64_t);
 
 namespace dudley::cpu {
 
@@ -21,7 +23,9 @@ void add_channelwise(pybind11::dict& builds, const char* name) {
   pybind11::module_(builds[name])
       .def("resample", callable(resample<kWidth>))
       .def("modulate", callable(modulate<kWidth>))
-      .def("modulate_backward", callable(modulate_backward<kWidth>));
+      .def("modulate_backward", callable(modulate_backward<kWidth>))
+      .def("demodulate", callable(demodulate<kWidth>))
+      .def("demodulate_backward", callable(demodulate_backward<kWidth>));
 }
 
 inline void add_channelwise(pybind11::dict& builds) {

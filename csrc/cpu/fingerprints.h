@@ -16,17 +16,6 @@ DUDLEY_INLINE Word bits_of(float value) {
   return bits;
 }
 
-// Halves the rows, until lane k of the first is the sum of row k. All are summed in one order.
-template <int kBlock = kLanes / 2>
-DUDLEY_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
-  DUDLEY_UNROLL for (int row = 0; row < kBlock; ++row) {
-    swap_blocks<kBlock>(rows[row], rows[row + kBlock], Lanes{});
-    rows[row] += rows[row + kBlock];
-  }
-  if constexpr (kBlock > 1) return sum_each<kBlock / 2>(rows);
-  return rows[0];
-}
-
 constexpr float kFade = -0.9973f;
 
 // A weighted sum of the first `width` floats of each of `count` pixels, `step` apart. It writes

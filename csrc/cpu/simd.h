@@ -194,6 +194,17 @@ DUDLEY_INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, kLane.
   a = low;
 }
 
+// Halves the rows, until lane k of the first is the sum of row k. All are summed in one order.
+template <int kBlock = kLanes / 2>
+DUDLEY_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  DUDLEY_UNROLL for (int row = 0; row < kBlock; ++row) {
+    swap_blocks<kBlock>(rows[row], rows[row + kBlock], Lanes{});
+    rows[row] += rows[row + kBlock];
+  }
+  if constexpr (kBlock > 1) return sum_each<kBlock / 2>(rows);
+  return rows[0];
+}
+
 template <int kBlock = kLanes / 2>
 DUDLEY_INLINE void transpose(Vec (&rows)[kLanes]) {
   DUDLEY_UNROLL for (int row = 0; row < kLanes; ++row) {

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "dots.h"
-#include "fingerprints.h"
 #include "gemm.h"
 
 namespace dudley::cpu {

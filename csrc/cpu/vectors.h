@@ -1,23 +1,11 @@
 // The kernels that are not convs: weight norm both ways, epilogues, layouts, and R1's two ends.
 #pragma once
 
-#include "fingerprints.h"
 #include "images.h"
 #include "workers.h"
 
 namespace dudley::cpu {
 namespace {
-
-constexpr Index kItemFloats = 1 << 15;  // less is not worth another thread
-
-// Calls work(index) for each of `count` vectors, which cost `floats` each.
-template <class Work>
-void share_vectors(Index count, Index floats, int threads, Work work) {
-  const Index step = ceil_div(kItemFloats, floats);
-  share(ceil_div(count, step), threads, [&](Index item) {
-    for (Index k = item * step; k < least(count, (item + 1) * step); ++k) work(k);
-  });
-}
 
 float dot(const float* a, const float* b, Index length) {
   constexpr Index kRun = 4096;  // so that rounding does not grow with an image's size
@@ -111,24 +99,8 @@ void change_layout(const float* images, Index samples, Index channels, Index pix
 }
 
 void squared_norms(const float* g, Index samples, Index length, float* out, int threads) {
-  if (length > 16) {
-    return share_vectors(samples, length, threads,
-                         [&](Index k) { out[k] = dot(g + k * length, g + k * length, length); });
-  }
-  // As short as a kernel: a vector's worth of them share the sums across lanes.
-  share_vectors(ceil_div(samples, kLanes), kLanes * length, threads, [=](Index item) {
-    const Span some = part(item, kLanes, samples);
-    Vec sums[kLanes] = {};
-    each_vector(
-        length, DUDLEY_LAMBDA(Index at, Index count) {
-          DUDLEY_UNROLL for (int k = 0; k < kLanes; ++k) {
-            const Vec values =
-                load(g + (some.first + least(k, some.count - 1)) * length + at, count);
-            sums[k] += values * values;
-          }
-        });
-    store(out + some.first, sum_each(sums), some.count);
-  });
+  share_vectors(samples, length, threads,
+                [&](Index k) { out[k] = dot(g + k * length, g + k * length, length); });
 }
 
 void tangent_seed(const float* x, const float* g, const float* c, const float* e, Index samples,

@@ -56,6 +56,17 @@ void share(Index items, int threads, Work work) {
   share(items, threads, no_buffers, [&](Index item, float**) { work(item); });
 }
 
+constexpr Index kItemFloats = 1 << 15;  // less is not worth another thread
+
+// Calls work(index) for each of `count` vectors, which cost `floats` each.
+template <class Work>
+void share_vectors(Index count, Index floats, int threads, Work work) {
+  const Index step = ceil_div(kItemFloats, floats);
+  share(ceil_div(count, step), threads, [&](Index item) {
+    for (Index k = item * step; k < least(count, (item + 1) * step); ++k) work(k);
+  });
+}
+
 // Working memory that all the workers of a call read.
 enum class Shared { kFilters, kRows, kFlags, kRepeats, kLabels, kWindows, kExamples, kMirrored };
 

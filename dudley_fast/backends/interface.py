@@ -31,7 +31,7 @@ Filters = Any  # a layer's prepared weight: a tensor, or a tuple of them, that o
 class Backend(Protocol):
     waits_on_launches: bool  # so that one pass over two batches beats two passes
     planar: bool  # the format that a plan's inner values have
-    has_image_kernels: bool  # its own `resample`, a `modulate` and a `modulate_backward`
+    has_image_kernels: bool  # its own `resample`; `modulate` and `demodulate`, both ways
 
     def for_plan(self, sizes: Sizes) -> "Backend":
         """Itself, or the back end to which it leaves a plan on operands of these sizes."""

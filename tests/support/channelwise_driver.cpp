@@ -1,4 +1,5 @@
-// Runs the kernels of channelwise.h on drawn shapes, in buffers of exactly their size, for the sanitizers.
+// Runs the kernels of channelwise.h on drawn shapes, in buffers of exactly their size, for the
+// sanitizers.
 #include <cstdio>
 #include <random>
 #include <vector>
@@ -31,6 +32,13 @@ int main() {
                            mask.data(), 2);
     modulate_backward<DUDLEY_LANES>(m, z.data(), mask.data(), x.data(), scale.data(), z.data(),
                                     {d_scale.data(), noise.data(), d_bias.data()}, 2);
+
+    const Demodulation d{batch, from(1, 40), channels, from(1, 20)};
+    Floats weight(d.filters * channels * d.taps), energy(d.filters * channels);
+    Floats factors(batch * d.filters);
+    demodulate<DUDLEY_LANES>(d, weight.data(), scale.data(), 1, energy.data(), factors.data(), 2);
+    demodulate_backward<DUDLEY_LANES>(d, factors.data(), factors.data(), energy.data(),
+                                      weight.data(), scale.data(), weight.data(), scale.data(), 2);
   }
   std::printf("%d\n", rounds);
 }

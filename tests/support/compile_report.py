@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 import dudley_fast as df
+from dudley_fast.autograd.demodulation import demodulate
 from dudley_fast.autograd.modulation import modulate
 from dudley_fast.autograd.resampling import resample
 from dudley_fast.backends import backend_for
@@ -130,6 +131,10 @@ def image_steps(gpu, dtype):
     )
     y = modulate(modulate(x, others[0], None, None, Modulation()), *others, Modulation(0.2, 1.4))
     y.backward(y.detach())
+    for weight_learns, scale_learns in (True, True), (True, False), (False, True):
+        weight = images(512, 256, 3, 3, dtype=torch.float32).requires_grad_(weight_learns)
+        y = demodulate(weight, weight.new_empty(32, 256).requires_grad_(scale_learns), 1e-8)
+        y.backward(y.detach())
     return {}
 
 

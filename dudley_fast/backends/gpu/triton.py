@@ -13,7 +13,7 @@ from ...plan.resampling import Resampling
 from ...specs import Epilogue, Layer, LayerGrads, Pair, PartialGrads, Result
 from ..aten.convs import as_rows, from_rows
 from . import cudnn
-from .kernels import head, modulation, normalisation, penalty, resampling
+from .kernels import demodulation, head, modulation, normalisation, penalty, resampling
 from .kernels.conv_forward import conv_forward, forward_product
 from .kernels.conv_input_grad import conv_input_grad, input_grad_product
 from .kernels.conv_weight_grad import bias_grad, conv_weight_grad, weight_grad_product
@@ -69,6 +69,8 @@ class TritonBackend:
     generator_head_backward = staticmethod(head.generator_head_backward)
     modulate = staticmethod(modulation.modulate)
     modulate_backward = staticmethod(modulation.modulate_backward)
+    demodulate = staticmethod(demodulation.demodulate)
+    demodulate_backward = staticmethod(demodulation.demodulate_backward)
     resample = staticmethod(resampling.resample)
     squared_norms = staticmethod(penalty.squared_norms)
     tangent_seed = staticmethod(penalty.tangent_seed)

@@ -1,7 +1,6 @@
 """StyleGAN2's weights for each sample, which are one weight times a few scales, are never made.
 
 Their grouped conv becomes one conv for the whole batch, between scales on its input and its output.
-Their demodulation becomes a small matrix product.
 """
 
 import operator
@@ -28,7 +27,6 @@ from .nodes import (
     shape_of,
     sides_at_capture,
 )
-from .pieces import Piece, can_run_as_one, run_energy
 from .tidying import keeps_the_values
 
 WIDE_DTYPES = torch.float32, torch.float64
@@ -73,35 +71,6 @@ def factors_of(node: Node, reader: Node, effects: Effects) -> Factors | None:
     is_wide = example(node).dtype == dtype and dtype in WIDE_DTYPES
     is_free = is_wide and are_unseen(products, reader, effects)
     return Factors(node, scales, products) if is_free else None
-
-
-def energy_from(total: Node, effects: Effects, region: frozenset[Node]) -> Piece | None:
-    """A sum of squares over each kernel, or over each filter of each sample."""
-    if (given := arguments_of(total, "sum")) is None or given["dtype"] is not None:
-        return None
-    squares, axes = given["input"], as_tuple(given.get("dim"))
-    exponent = (arguments_of(squares, "pow") or {}).get("exponent")
-    is_square = op_name(squares) == "square" or (type(exponent) in (int, float) and exponent == 2)
-    if not is_square or is_in_place(squares) or any(type(axis) is not int for axis in axes):
-        return None
-    x, nodes = operand(squares), [squares, total]
-    ndim = example(x).ndim
-    is_over_filters = ndim > 3 and sorted(axis % ndim for axis in axes) == list(range(2, ndim))
-    if not is_over_filters or total in region or not can_run_as_one(nodes, effects, region):
-        return None
-    if ndim == 4 and example(x).is_cpu and example(x).dtype == torch.float32:
-        return Piece(run_energy, given["keepdim"], (x, None), nodes)
-    factors = factors_of(x, total, effects)
-    if factors is None or len(factors.scales) > 1:
-        return None
-    ((scale, _),) = factors.scales
-    if five_sides(scale)[1:3] != [1, shape_of(x)[2]]:
-        return None
-    return Piece(run_energy, given["keepdim"], (factors.weight, scale), nodes, factors.products)
-
-
-def find_energies(nodes: Sequence[Node], effects: Effects, region: frozenset[Node]) -> list[Piece]:
-    return [piece for node in nodes if (piece := energy_from(node, effects, region))]
 
 
 def regrouped(axes: Sequence[int], sizes: Sequence[int], sides: Sequence[int]) -> Any:

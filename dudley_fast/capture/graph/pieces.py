@@ -1,4 +1,4 @@
-"""Fused steps that stand by themselves between runs: resampling, modulation, energies, norms."""
+"""Fused steps that stand by themselves between runs: resampling, (de)modulation and norms."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ... import _torch, checks, reference
-from ...autograd.energy import apply_energy
+from ... import checks, reference
+from ...autograd.demodulation import demodulate
 from ...autograd.modulation import modulate
 from ...autograd.resampling import filter_of, resample
 from ...backends import backend_for
@@ -25,7 +25,6 @@ from .effects import Effects
 from .nodes import operand
 
 FEWEST_VALUES = 2**16  # for which a pooling or interpolation of ours is worth its call
-MOST_TAPS = 16  # of an energy's kernel
 
 
 class Piece(NamedTuple):
@@ -87,19 +86,13 @@ def run_modulation(
     return laid_out(function(x, scale, noise, bias, step), planar)
 
 
-def run_energy(keepdim: bool, weight: Tensor, scale: Tensor | None, planar: bool) -> Tensor:
-    """The sum of each kernel's squares, or with a `scale` that of each sample's filters'."""
-    weight = weight if weight.ndim == 4 else weight.reshape(weight.shape[-4:])
-    is_short = weight.is_cpu and weight.shape[2] * weight.shape[3] <= MOST_TAPS
-    if is_short and weight.is_contiguous() and has_kernels_for(weight):
-        energy: Tensor = apply_energy(weight)
-    else:
-        energy = weight.square().sum((2, 3))
-    if scale is None:
-        return energy[:, :, None, None] if keepdim else energy
-    with _torch.autocast_off():
-        energy = F.linear(scale.reshape(-1, weight.shape[1]).to(weight.dtype).square(), energy)
-    return energy[:, :, None, None, None] if keepdim else energy
+def run_demodulation(
+    step: tuple[float, int, torch.dtype], weight: Tensor, scale: Tensor, planar: bool
+) -> Tensor:
+    """`step` has the epsilon, and the result's number of axes and dtype."""
+    eps, ndim, dtype = step
+    factors = demodulate(weight, scale.to(weight.dtype), eps).to(dtype)
+    return factors if ndim == 2 else factors[:, :, None, None, None]
 
 
 def run_normalisation(
@@ -113,7 +106,7 @@ def run_normalisation(
     return run_norm(x, Normalisation(step, *vectors), planar, written, sums)
 
 
-PIECES = run_filter, run_fixed, run_modulation, run_energy, run_normalisation
+PIECES = run_filter, run_fixed, run_modulation, run_demodulation, run_normalisation
 
 
 def piece_backend_name(device: torch.device, dtype: torch.dtype) -> str:

@@ -12,10 +12,11 @@ from ... import _torch
 from ..request import Finding, findings_so_far, wants_closed_form
 from .chains import find_chain
 from .closed_form import ClosedForm
+from .demodulation import find_demodulations
 from .effects import Effects
 from .modulation import find_modulations
 from .norms import find_norms
-from .per_sample import find_energies, share_convs
+from .per_sample import share_convs
 from .regions import Region, find_region
 from .reports import Products
 from .resampling import find_resamplings
@@ -69,7 +70,7 @@ class Program:
         free = [node for node in graph.nodes if not any(node in trunk.nodes for trunk in trunks)]
         pieces = find_resamplings(free, effects, inside) + find_modulations(free, effects, inside)
         norms = find_norms(free, effects, inside)
-        pieces += [norm.piece for norm in norms] + find_energies(free, effects, inside)
+        pieces += [norm.piece for norm in norms] + find_demodulations(free, effects, inside)
         free = [node for node in free if not any(node in piece.nodes for piece in pieces)]
         runs = RunFinder(free, pieces, effects, inside).runs
         products = Products(graph, runs, trunks, pieces, norms)
