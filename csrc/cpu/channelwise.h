@@ -67,4 +67,10 @@ void demodulate_backward(const Demodulation&, const float* dy, const float* fact
                          const float* energy, const float* weight, const float* scale,
                          float* d_weight, float* d_scale, int threads);
 
+template <int kWidth>
+void elu(const float* x, Index count, float alpha, float* y, int threads);
+
+template <int kWidth>
+void tanh(const float* x, Index count, float* y, int threads);
+
 }  // namespace dudley::cpu

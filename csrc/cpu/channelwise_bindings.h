@@ -25,7 +25,9 @@ void add_channelwise(pybind11::dict& builds, const char* name) {
       .def("modulate", callable(modulate<kWidth>))
       .def("modulate_backward", callable(modulate_backward<kWidth>))
       .def("demodulate", callable(demodulate<kWidth>))
-      .def("demodulate_backward", callable(demodulate_backward<kWidth>));
+      .def("demodulate_backward", callable(demodulate_backward<kWidth>))
+      .def("elu", callable(elu<kWidth>))
+      .def("tanh", callable(tanh<kWidth>));
 }
 
 inline void add_channelwise(pybind11::dict& builds) {

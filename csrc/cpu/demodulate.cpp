@@ -52,6 +52,8 @@ void demodulate_backward(const Demodulation& sizes, const float* dy, const float
   for (Index k = 0; k < d.samples * d.filters; ++k)
     pulls[k] = -dy[k] * (factors[k] * factors[k] * factors[k]);
   const auto of_filter = [=](Index filter) {
+    const Index length = d.channels * d.taps;
+    float* row = d_weight + filter * length;
     each_vector(
         d.channels, DUDLEY_LAMBDA(Index k, Index count) {
           Vec sum{};
@@ -60,12 +62,16 @@ void demodulate_backward(const Demodulation& sizes, const float* dy, const float
             sum += pulls[sample * d.filters + filter] * scales * scales;
           }
           for (Index lane = 0; lane < count; ++lane) {
-            const Index first = (filter * d.channels + k + lane) * d.taps;
+            float* kernel = row + (k + lane) * d.taps;
             each_vector(
                 d.taps, DUDLEY_LAMBDA(Index tap, Index taps) {
-                  store(d_weight + first + tap, load(weight + first + tap, taps) * sum[lane], taps);
+                  store(kernel + tap, Vec{} + sum[lane], taps);
                 });
           }
+        });
+    each_vector(
+        length, DUDLEY_LAMBDA(Index k, Index count) {
+          store(row + k, load(row + k, count) * load(weight + filter * length + k, count), count);
         });
   };
   const auto of_sample = [=](Index sample) {

@@ -12,7 +12,6 @@ from .. import _torch, checks, reference
 from ..backends import backend_for, forced_name
 from ..backends.aten.backend import AtenBackend
 from ..binding import Binding, Bindings
-from ..layout import channels_last
 from ..plan.steps import Modulation
 from .engine import Grads, checked_grads, spread, will_use, without_autocast
 from .primitives import Gate
@@ -30,7 +29,7 @@ def forward(
         noise = noise.expand(len(x), 1, *x.shape[2:]).contiguous()
     small = scale.contiguous(), noise, None if bias is None else bias.contiguous()
     keeps_mask = any(learns) and step.slope is not None
-    y, mask = backend.modulate(channels_last(x), *small, step, keeps_mask)
+    y, mask = backend.modulate(x, *small, step, keeps_mask)
     # As in eager, each factor is kept only for the other's gradient.
     return y, [(x if learns[1] else None, scale if learns[0] else None, mask)]
 
@@ -43,8 +42,8 @@ def summed(grads: Sequence[Any], shapes: Shapes) -> list[Tensor | None]:
 def backward(
     backend: Any, step: Modulation, shapes: Shapes, grads: Sequence[Tensor], _: Any, saved: Any
 ) -> tuple[Any, list[Any]]:
-    (x, scale, mask), dy = saved, channels_last(grads[0])
-    factors = shapes[1] and channels_last(x), shapes[0] and scale.contiguous()
+    (x, scale, mask), dy = saved, grads[0]
+    factors = shapes[1] and x, shapes[0] and scale.contiguous()
     wanted = shapes[2] is not None, shapes[3] is not None
     dx, d_scale, d_noise, d_bias = backend.modulate_backward(dy, mask, *factors, *wanted, step)
     if d_scale is not None and d_scale.shape[1] > 1:

@@ -32,6 +32,7 @@ class Backend(Protocol):
     waits_on_launches: bool  # so that one pass over two batches beats two passes
     planar: bool  # the format that a plan's inner values have
     has_image_kernels: bool  # its own `resample`; `modulate` and `demodulate`, both ways
+    has_curves: bool  # an `elu` and a `tanh`, for tensors of any shape
 
     def for_plan(self, sizes: Sizes) -> "Backend":
         """Itself, or the back end to which it leaves a plan on operands of these sizes."""

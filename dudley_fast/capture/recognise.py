@@ -41,6 +41,7 @@ FUNCTIONS: dict[type, tuple[Any, str]] = {
     nn.GroupNorm: (F, "group_norm"),
     nn.ReLU: (F, "relu"),
     nn.LeakyReLU: (F, "leaky_relu"),
+    nn.ELU: (F, "elu"),
     nn.Dropout: (F, "dropout"),
     nn.Dropout1d: (F, "dropout1d"),
     nn.Dropout2d: (F, "dropout2d"),

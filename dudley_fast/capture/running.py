@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _torch
+from ..autograd import curves
 from ..dispatch import is_traced
 from . import coverage
 from .breaks import FRAMEWORK, CaptureError
@@ -18,6 +19,7 @@ from .recognise import (
     INPUT_DIMENSIONS,
     has_stock_call,
     has_stock_convs,
+    is_a,
     is_accelerated,
     is_bare,
     may_fuse,
@@ -235,6 +237,15 @@ class CountingRoute(Route):
         return y
 
 
+class EluRoute(Route):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        is_plain = not is_traced() and list(map(type, args)) == [torch.Tensor] and not kwargs
+        if is_plain and is_a(module, nn.ELU) and not module.inplace:
+            return curves.elu(args[0], module.alpha, in_place=False)
+        return _torch.call_with_hooks(module, *args, **kwargs)
+
+
 def route(module: nn.Module, kind: type[Route] = Route) -> None:
     if vars(module).get(ROUTE) is None:
         vars(module)[ROUTE] = kind(module)
@@ -251,4 +262,6 @@ def route_children(model: nn.Module) -> None:
         if not is_compiled and not isinstance(child, torch.jit.ScriptModule):
             if not is_accelerated(child) and (may_fuse(child) or coverage.is_counted_alone(child)):
                 route(child, Route if may_fuse(child) else CountingRoute)
+            elif type(child) is nn.ELU:
+                route(child, EluRoute)
             route_children(child)

@@ -39,6 +39,9 @@ int main() {
     demodulate<DUDLEY_LANES>(d, weight.data(), scale.data(), 1, energy.data(), factors.data(), 2);
     demodulate_backward<DUDLEY_LANES>(d, factors.data(), factors.data(), energy.data(),
                                       weight.data(), scale.data(), weight.data(), scale.data(), 2);
+
+    elu<DUDLEY_LANES>(x.data(), x.size(), 1, z.data(), 2);
+    tanh<DUDLEY_LANES>(x.data(), x.size(), z.data(), 2);
   }
   std::printf("%d\n", rounds);
 }

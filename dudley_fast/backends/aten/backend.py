@@ -103,7 +103,7 @@ class AtenBackend:
     """With `planar`, a layer runs as eager's would on NCHW tensors: nothing is repacked."""
 
     waits_on_launches = False
-    has_image_kernels = False
+    has_image_kernels = has_curves = False
 
     def __init__(self, planar: bool = False, heavy: Collection[Geometry] = ()) -> None:
         self.planar, self.heavy = planar, heavy

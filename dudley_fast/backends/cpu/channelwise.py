@@ -17,8 +17,21 @@ BAND_PIXELS = 256  # which are summed in a row, by one thread
 class CpuChannelwise:
     kernels: Any
     to_fill: Callable[[Tensor], Tensor]
+    in_layout: Callable[[Tensor, bool], Tensor]
 
-    has_image_kernels = True
+    has_image_kernels = has_curves = True
+
+    def elu(self, x: Tensor, alpha: float) -> Tensor:
+        return self.curved(self.kernels.elu, x, alpha)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self.curved(self.kernels.tanh, x)
+
+    def curved(self, kernel: Any, x: Tensor, *options: float) -> Tensor:
+        y = self.to_fill(torch.empty_like(x))
+        source = x if x.stride() == y.stride() else y.copy_(x)
+        launch(kernel, source, y.numel(), *options, y, get_num_threads())
+        return y
 
     def resample(self, x: Tensor, taps: Tensor, step: Resampling, planar: bool) -> Tensor:
         x, size = dense_images(x), step.output_size(image_size(x))
@@ -45,7 +58,7 @@ class CpuChannelwise:
     ) -> tuple[Tensor, Tensor | None]:
         y = self.to_fill(blank_images(x, x.shape, planar=False))
         mask = self.to_fill(torch.empty_like(y, dtype=torch.bool)) if keeps_mask else None
-        operands = modulation(x, step), x, (scale, noise, bias), y, mask
+        operands = modulation(x, step), self.in_layout(x, False), (scale, noise, bias), y, mask
         launch(self.kernels.modulate, *operands, get_num_threads())
         return y, mask
 
@@ -66,6 +79,7 @@ class CpuChannelwise:
             dy.new_empty((batch, pixels)) if wants_noise else None,
             dy.new_empty((batch, bands, channels)) if wants_bias else None,
         )
+        dy, x = self.in_layout(dy, False), None if x is None else self.in_layout(x, False)
         operands = problem, dy, mask, x, scale, dx, grads
         launch(self.kernels.modulate_backward, *operands, get_num_threads())
         return dx, *grads

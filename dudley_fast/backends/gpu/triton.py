@@ -59,6 +59,7 @@ class TritonBackend:
     waits_on_launches = True
     planar = False
     has_image_kernels = True
+    has_curves = False
 
     normalise = staticmethod(normalisation.normalise)
     normalise_backward = staticmethod(normalisation.normalise_backward)

@@ -23,9 +23,9 @@ from .resampling import find_resamplings
 from .rewriting import Rewriter
 from .runs import RunFinder
 from .sharing import prepare_together, share_weights
+from .slow_ops import replace_slow_ops
 from .tidying import skip_round_trips, tidy
 from .trunks import find_trunks
-from .variances import replace_variances
 
 CLOSED_FORM_HOLDS = "every op up to the scores is piecewise linear and keeps the samples apart"
 UNTIL_FEATURES_LEARN = ", for as long as no returned feature gets a gradient"
@@ -87,7 +87,7 @@ class Program:
         share_weights(rewriter)
         prepare_together(rewriter)
         self.chain = find_chain(root, graph, effects, returned)
-        replace_variances(graph)
+        replace_slow_ops(graph, effects)
         self.forward = GraphModule(root, graph).forward
         self.closed_form = None
         if isinstance(region, Region):

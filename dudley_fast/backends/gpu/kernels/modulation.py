@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....layout import blank_images
+from ....layout import blank_images, channels_last
 from ....plan.steps import Modulation
 from .launch import blank, launch
 from .tiles import ceil_div
@@ -129,7 +129,7 @@ def modulate(
 ) -> tuple[Tensor, Tensor | None]:
     (bands, sizes), y = tiling(x, step), blank_images(x, x.shape, planar=False)
     mask = torch.empty_like(y, dtype=torch.uint8) if keeps_mask else None
-    operands = x, scale, noise, bias, y, mask
+    operands = channels_last(x), scale, noise, bias, y, mask
     launch(modulate_kernel, len(x) * bands, *operands, *sizes, warps=8, registers=255)
     return y, mask
 
@@ -150,6 +150,6 @@ def modulate_backward(
         blank(dy, (batch, height * width), torch.float32) if wants_noise else None,
         blank(dy, (batch, bands, channels), torch.float32) if wants_bias else None,
     )
-    operands = dy, mask, x, scale, *grads
+    operands = channels_last(dy), mask, None if x is None else channels_last(x), scale, *grads
     launch(modulate_backward_kernel, batch * bands, *operands, *sizes, warps=8, registers=255)
     return grads
