@@ -42,7 +42,7 @@ endfunction()
 
 function(add_kernels name lanes)
   add_library(${name} OBJECT)
-  foreach(source kernels norms resample modulate demodulate curves)
+  foreach(source kernels norms resample modulate demodulate curves frames)
     target_sources(${name} PRIVATE csrc/cpu/${source}.cpp)
   endforeach()
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import dudley_fast as df
+from dudley_fast.measuring import profiled_events
 
 from .support import cases, plain
 from .test_layers import derivatives
@@ -61,6 +62,24 @@ def test_a_layer_matches_pytorch_to_the_third_order(seed):
     x = x.detach().double().requires_grad_()
     plain.assert_close(derivatives(layer.double(), x, 3), derivatives(truth, x, 3))
     assert "Stack" in cases.graph_nodes(layer(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [((3, 1, 1), (2, 1, 1), (2, 0, 0), (2, 1, 1)), ((1, 3, 2), (1, 2, 1), (0, 1, 1), 1)],
+    ids=["along time", "frame by frame"],
+)
+def test_a_conv_that_needs_no_windows_runs_on_the_cpu_kernels(options, groups, layout):
+    layer = cases.shaken(df.WNConv3d(16, 32, *options, groups, negative_slope=0.2))
+    x = torch.randn(2, 16, 5, 3, 4).to(memory_format=layout).requires_grad_()
+    with df.use_backend("native"):
+        for _ in range(5):  # the last is a replay
+            plain.assert_close(derivatives(layer, x, 2), derivatives(Plain(layer), x, 2), 1e-4)
+        ops = {event.name() for event in profiled_events(lambda: derivatives(layer, x, 2))}
+        assert layer(x).is_contiguous(memory_format=layout)
+    assert not [name for name in ops if "conv" in name]
 
 
 def test_a_wide_layer_is_folded_on_the_cpu_kernels():
@@ -125,7 +144,7 @@ class Critic(nn.Module):
     def __init__(self, width, norm=nn.Identity):
         super().__init__()
         self.first = weight_norm(nn.Conv3d(2, width, 3, 2, 1))
-        self.block, self.norm = nn.Conv3d(width, width, 3, 1, 1), norm(width)
+        self.block, self.norm = nn.Conv3d(width, width, (1, 3, 3), 1, (0, 1, 1)), norm(width)
         self.main = df.WNConv3d(width, width, (2, 1, 1), negative_slope=0.1)
         self.side, self.head = nn.Conv3d(width, width, (2, 1, 1)), nn.Linear(12 * width, 1)
 

@@ -262,7 +262,8 @@ def test_the_image_kernels_are_clean_under_the_sanitizers(tmp_path):
     tests = Path(__file__).parent
     csrc = tests.parent / "csrc/cpu"
     sources = [
-        csrc / f"{name}.cpp" for name in ("resample", "modulate", "demodulate", "curves", "pages")
+        csrc / f"{name}.cpp"
+        for name in ("resample", "modulate", "demodulate", "curves", "frames", "pages")
     ]
     options = "-std=c++17 -fopenmp -fsanitize=address,undefined -fno-sanitize-recover"
     build = *options.split(), "-DDUDLEY_LANES=4", f"-I{csrc}", "-o", tmp_path / "driver"

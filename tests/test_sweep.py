@@ -16,11 +16,11 @@ TOY = Setting(torch.device("cpu"), "fp32", compile=False, toy=True)
 
 
 def test_a_draw_covers_every_kind_size_and_use_and_follows_its_seed():
-    trials = draw_trials(28, seed=1)
+    trials = draw_trials(28, seed=1) + draw_trials(4, 1, ["3d"])
     assert {(t.kind, t.size) for t in trials} == set(itertools.product(KINDS, SIZES))
     assert {tag for t in trials for tag in t.tags} == {tag for v in AXES.values() for tag in v}
     assert all(SIZES[t.size][0] <= t.layer.multiply_adds < SIZES[t.size][1] for t in trials)
-    assert trials == draw_trials(28, seed=1)
+    assert trials[:28] == draw_trials(28, seed=1)
     assert not {t.layer for t in trials} & {t.layer for t in draw_trials(28, seed=2)}
 
 
@@ -39,7 +39,7 @@ def test_filters_leave_a_numbers_layer_as_it_is():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["3d"], "'3d' is neither"), (["1d", "channels-last"], "no layer is 1d and channels-last")],
+    [(["4d"], "'4d' is neither"), (["1d", "channels-last"], "no layer is 1d and channels-last")],
 )
 def test_filters_that_match_nothing_are_named(words, message):
     with pytest.raises(ValueError, match=message):

@@ -171,6 +171,21 @@ def linear(random: Random) -> Layer:
     return Layer(random.choice(features), random.choice((1, 1, *features)))
 
 
+def on_clips(random: Random) -> Layer:
+    side = random.choice((4, 8, 16, 16, 32, 32, 64))
+    filters = (
+        ((4, 4, 4), (2, 2, 2)),
+        ((4, 4, 4), (1, 2, 2)),
+        ((3, 3, 3), (1, 1, 1)),
+        ((3, 3, 3), (1, 1, 1)),
+        ((3, 3, 3), (1, 2, 2)),
+        ((1, 3, 3), (1, 1, 1)),
+        ((3, 1, 1), (1, 1, 1)),
+    )
+    sides = random.choice((4, 8, 16)), side, side
+    return Layer(*channels(random), sides, *random.choice(filters), (1, 1, 1))
+
+
 KINDS: dict[str, Callable[[Random], Layer]] = {
     "2d": plain_2d,
     "1d": plain_1d,
@@ -178,6 +193,7 @@ KINDS: dict[str, Callable[[Random], Layer]] = {
     "dilated": dilated,
     "transposed": transposed,
     "linear": linear,
+    "3d": on_clips,
 }
 
 
@@ -190,7 +206,7 @@ def draw_layer(random: Random, kind: str, size: str) -> Layer:
             batch=random.choice(batches),
             bias=random.random() < 0.8,
             slope=random.choice((0.2, 0.2, 0.1, 0.0, None)) if layer.outputs > 3 else None,
-            channels_last=len(layer.sides) == 2 and random.random() < 0.4,
+            channels_last=len(layer.sides) > 1 and random.random() < 0.4,
         )
         values = math.prod(layer.input_shape), math.prod(layer.output_shape), layer.weights
         fits = max(values) <= MOST_VALUES and layer.outputs % layer.groups == 0

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .layers import KINDS, SIZES, Layer, draw_layer
 
 # Seven kinds and four sizes, so that every 28 layers hold each pair of them.
-KINDS_IN_TURN = *KINDS, "2d"
+KINDS_IN_TURN = "2d", "1d", "grouped", "dilated", "transposed", "linear", "2d"
+APART = "3d"  # a series of its own, for when it alone is named
 AXES = {
     "kind": tuple(KINDS),
     "size": tuple(SIZES),
@@ -60,7 +61,7 @@ def allowed_by(words: Collection[str]) -> dict[str, list[str]]:
 
 def matching(seed: int, numbers: Collection[int], allowed: dict[str, list[str]]) -> Iterator[Trial]:
     for number in numbers:
-        kind = KINDS_IN_TURN[number % len(KINDS_IN_TURN)]
+        kind = APART if allowed["kind"] == [APART] else KINDS_IN_TURN[number % len(KINDS_IN_TURN)]
         size = AXES["size"][number % len(SIZES)]
         if kind not in allowed["kind"] or size not in allowed["size"]:
             continue

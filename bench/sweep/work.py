@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations
 
 import dudley_fast as df
 from dudley_fast.convert.copying import copied
+from dudley_fast.layout import memory_format
 
 from ..racing.three_primitives import on_three_primitives
 from ..racing.variants import OURS, Case, Setting, Work, backpropagated, with_cudnn_benchmark
@@ -19,7 +20,6 @@ from .layers import Layer
 from .trials import Trial
 
 Forward = Callable[[Tensor], Tensor]
-FORMATS = torch.contiguous_format, torch.channels_last
 GPU_BATCHES = 16  # times the drawn one
 
 
@@ -101,7 +101,11 @@ def case_of(trial: Trial, setting: Setting) -> Case:
         layer = layer._replace(batch=2, sides=tuple(min(side, 8) for side in layer.sides))
     elif on_gpu:
         layer = layer._replace(batch=GPU_BATCHES * layer.batch)
-    given, other = FORMATS[layer.channels_last], FORMATS[not layer.channels_last]
+    ndim, has_formats = len(layer.input_shape), len(layer.sides) > 1
+    given, other = (
+        memory_format(not layer.channels_last, ndim),
+        memory_format(layer.channels_last, ndim),
+    )
     stock = stock_model(layer, trial.weight_norm).to(setting.device)
     x, dy = (
         torch.randn(shape, device=setting.device).to(setting.dtype, memory_format=given)
@@ -110,7 +114,7 @@ def case_of(trial: Trial, setting: Setting) -> Case:
 
     def build(ours: bool, converts: bool = False) -> Work:
         model = copied(stock)
-        if trial.weight_norm is None and len(layer.sides) == 2:  # weight norm's result is planar
+        if trial.weight_norm is None and has_formats:  # weight norm's result is planar
             model.to(memory_format=other if converts else given)
         inner: Forward = model
         if trial.interface == "functional":
@@ -130,7 +134,7 @@ def case_of(trial: Trial, setting: Setting) -> Case:
         return with_cudnn_benchmark(work) if on_gpu else work
 
     peers = {"eager": partial(build, False)}
-    if len(layer.sides) == 2:
+    if has_formats:
         peers["eager, other format"] = partial(build, False, converts=True)
     if trial.order == "second" and layer.sides:
         peers |= {

@@ -73,4 +73,17 @@ void elu(const float* x, Index count, float alpha, float* y, int threads);
 template <int kWidth>
 void tanh(const float* x, Index count, float* y, int threads);
 
+// The clips are [sample][channel][input frame][pixel], and the windows
+// [sample][output frame][channel][tap][pixel].
+struct Framing {
+  Index batch, channels, pixels, taps, stride, padding, dilation, inputs, outputs;
+};
+
+template <int kWidth>
+void gather_frames(const Framing&, const float* clips, float* windows, int threads);
+
+// Its adjoint.
+template <int kWidth>
+void overlap_frames(const Framing&, const float* windows, float* clips, int threads);
+
 }  // namespace dudley::cpu

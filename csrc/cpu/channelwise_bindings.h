@@ -14,6 +14,8 @@ DUDLEY_FROM_TUPLE(dudley::cpu::Modulation, std::int64_t, std::int64_t, std::int6
 DUDLEY_FROM_TUPLE(dudley::cpu::Modulators, dudley::Pointer, dudley::Pointer, dudley::Pointer);
 DUDLEY_FROM_TUPLE(dudley::cpu::Demodulation, std::int64_t, std::int64_t, std::int64_t,
                   std::int64_t);
+DUDLEY_FROM_TUPLE(dudley::cpu::Framing, std::int64_t, std::int64_t, std::int64_t, std::int64_t,
+                  std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t);
 
 namespace dudley::cpu {
 
@@ -27,7 +29,9 @@ void add_channelwise(pybind11::dict& builds, const char* name) {
       .def("demodulate", callable(demodulate<kWidth>))
       .def("demodulate_backward", callable(demodulate_backward<kWidth>))
       .def("elu", callable(elu<kWidth>))
-      .def("tanh", callable(tanh<kWidth>));
+      .def("tanh", callable(tanh<kWidth>))
+      .def("gather_frames", callable(gather_frames<kWidth>))
+      .def("overlap_frames", callable(overlap_frames<kWidth>));
 }
 
 inline void add_channelwise(pybind11::dict& builds) {

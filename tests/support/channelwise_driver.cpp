@@ -42,6 +42,13 @@ int main() {
 
     elu<DUDLEY_LANES>(x.data(), x.size(), 1, z.data(), 2);
     tanh<DUDLEY_LANES>(x.data(), x.size(), z.data(), 2);
+
+    const Framing clips{batch,      channels,   from(1, 20), from(1, 4), from(1, 3),
+                        from(0, 3), from(1, 2), from(1, 6),  from(1, 6)};
+    Floats frames(planes * clips.inputs * clips.pixels),
+        windows(planes * clips.outputs * clips.taps * clips.pixels);
+    gather_frames<DUDLEY_LANES>(clips, frames.data(), windows.data(), 2);
+    overlap_frames<DUDLEY_LANES>(clips, windows.data(), frames.data(), 2);
   }
   std::printf("%d\n", rounds);
 }

@@ -1,5 +1,6 @@
 """The C++ kernels of csrc/cpu as a back end, for float32. What they lack comes from aten."""
 
+import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import lru_cache
@@ -79,7 +80,7 @@ class Needs(NamedTuple):
     joins_pairs: bool
 
 
-class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
+class CpuBackend(CpuHead, CpuChannelwise, clips.CpuClips, CpuNormalisation, aten.AtenBackend):
     """Unless it is `forced`, it leaves to aten the layers that csrc/cpu/rule.h declines.
 
     The kernels read and write either layout. A mask has that of the values that it came with.
@@ -106,7 +107,9 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
 
     def serves_on(self, geometry: Geometry, shape: Sequence[int], planar: bool = True) -> bool:
         if geometry.frames:
-            return self.serves(geometry)
+            flat = clips.flat_shape(geometry, shape)
+            pays = self.forced or clips.folding_pays(geometry, math.prod(flat))
+            return pays and self.serves_on(clips.folded(geometry), flat, planar)
         needs = self.needs(geometry, shape, planar)
         return needs.wins or (self.forced and needs.method is not None)
 
@@ -255,12 +258,9 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
-        if (frames := geometry.frames) is None:
-            return self.flat_conv(x, filters, geometry, epilogue)
-        bias, scale, *_ = epilogue
-        biased = Epilogue(bias, None if scale is None else scale.repeat_interleave(frames.outputs))
-        y = self.flat_conv(clips.windows_of(x, frames), filters, clips.folded(geometry), biased)
-        return self.finished(clips.regrouped(y.values, len(x)), epilogue._replace(bias=None))
+        return (self.clip_conv if geometry.frames else self.flat_conv)(
+            x, filters, geometry, epilogue
+        )
 
     def flat_conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         x, shape = self.arrange(x), (len(x), geometry.out_channels)
@@ -273,11 +273,8 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
     ) -> Result:
         if not self.serves(geometry):
             return super().input_grad(dy, filters, geometry, size, epilogue)
-        if (frames := geometry.frames) is None:
-            return self.flat_input_grad(dy, filters, geometry, size, epilogue)
-        flat = clips.by_frame(dy, frames), filters, clips.folded(geometry)
-        windows = self.flat_input_grad(*flat, (size[0] // frames.inputs, size[1]), Epilogue())
-        return self.finished(clips.overlapped(windows.values, frames), epilogue)
+        work = self.clip_input_grad if geometry.frames else self.flat_input_grad
+        return work(dy, filters, geometry, size, epilogue)
 
     def flat_input_grad(
         self, dy: Tensor, filters: Any, geometry: Geometry, size: Size, epilogue: Epilogue
@@ -300,10 +297,14 @@ class CpuBackend(CpuHead, CpuChannelwise, CpuNormalisation, aten.AtenBackend):
             return super().weight_grad(x, dy, geometry, with_bias, sample_scale, also)
         pairs = [(x, dy)] if also is None else [(x, dy), also]
         if frames := geometry.frames:
-            pairs = [(clips.windows_of(a, frames), clips.by_frame(b, frames)) for a, b in pairs]
-            geometry = clips.folded(geometry)
-            if sample_scale is not None:
-                sample_scale = sample_scale.repeat_interleave(frames.outputs)
+            pairs = [
+                (self.flat_input(a, geometry), self.flat(b, geometry, frames.outputs))
+                for a, b in pairs
+            ]
+            geometry, sample_scale = (
+                clips.folded(geometry),
+                clips.per_flat_sample(sample_scale, geometry),
+            )
         return self.joint_weight_grad(pairs, geometry, int(with_bias), sample_scale)
 
     def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:
