@@ -111,7 +111,7 @@ def test_hoppers_tiles_have_lean_loops(arithmetic, weight_grad_limit, triton_fol
     for kernel in convs:
         assert_on_tensor_cores(kernel)
     large = [k for k in convs if k["tile"]["rows"] * k["tile"]["columns"] >= 128 * 128]
-    assert sorted(kernel["tile"]["rows"] for kernel in large) == [128] * 3 + [256] * 3
+    assert sorted(kernel["tile"]["rows"] for kernel in large) == [128] * 4 + [256] * 4
     for kernel in large:
         assert kernel["per_hgmma"] <= (weight_grad_limit if "weight" in kernel["name"] else 38)
         if kernel["tile"]["rows"] == 128:

@@ -20,6 +20,7 @@ from .engine import Grads, spread, will_use, without_autocast
 from .handover import Handover
 from .norm_sums import norm_before
 from .passes import Passes, Tensors
+from .projecting import parameter_grads, zero_the_biases
 from .recorded import differentiate_input_gradient
 from .saved import bound_backward, keep, recalled_with_extras
 
@@ -70,9 +71,9 @@ def tangent(
             pairs[k] = entering, deltas[k]
         elif k in reached:
             partials[k] = passes.weight_grad(k, (entering, deltas[k]), c is not None, c)
-    d_parameters = passes.parameter_grads(wanted, partials, sources, plain_weights)
+    d_parameters = parameter_grads(passes, wanted, partials, sources, plain_weights)
     if c is None:
-        passes.zero_the_biases(d_parameters, partials, masks[: len(deltas)], u)
+        zero_the_biases(passes, d_parameters, partials, masks[: len(deltas)], u)
     return (tangents, d_parameters), [pairs] if hands_over else []
 
 

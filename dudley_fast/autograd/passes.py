@@ -11,14 +11,14 @@ Every Function is made of these, and so is every way to take R1.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any
 
 from torch import Tensor
 
-from .. import checks, reference
+from .. import checks
 from ..backends import Backend
 from ..backends.interface import Filters
 from ..layout import as_images, from_images, image_size, looks_planar
@@ -30,7 +30,6 @@ from ..specs import Epilogue, Layer, Pair, PartialGrads, Result
 from .engine import used_among
 from .norm_sums import summing
 from .operands import copied_taps, to_prepare
-from .saved import changed_parameter
 
 Tensors = Sequence[Tensor | None]  # one for each step, or for each output
 Partials = tuple[PartialGrads, Tensor | None]  # and the bias's gradient, if it is not among them
@@ -382,49 +381,3 @@ class Passes:
                 bias = None if c is None else biases[k]
                 epilogue = Epilogue(bias, c, slope=steps[k].slope, mask=masks[k])
                 u = self.applied(k, filters, read, epilogue, held).values
-
-    def zero_the_biases(
-        self, grads: list[Tensor | None], steps: Iterable[int], masks: Tensors, like: Tensor
-    ) -> None:
-        """For `steps` that only a penalty reaches, through these `masks`.
-
-        A mask depends on the biases below it with zero derivative. Eager gives those zeros rather
-        than None, and optimisers and DDP tell the two apart.
-        """
-        top_mask = max((k for k, mask in enumerate(masks) if mask is not None), default=-1)
-        for k in steps:
-            if self.plan.steps[k].biased and k <= top_mask:
-                shape, dtype, _ = self.marks[place := self.plan.places[k].stop - 1]
-                grads[place] = like.new_zeros(shape, dtype=dtype)
-
-    def parameter_grads(
-        self,
-        wanted: Sequence[int],
-        partials: dict[int, Partials],
-        sources: Sequence[Tensor],
-        plain_weights: Sequence[Tensor],
-    ) -> list[Tensor | None]:
-        """In the order of the flat parameters. `sources` are as `Parameters` gives them."""
-        plan = self.plan
-        places = [place for k in wanted for place in plan.source_places[k]]
-        if not self.have_their_forms(places, sources):
-            raise changed_parameter()
-        known = dict(
-            zip((*places, *plan.plain_weight_places), (*sources, *plain_weights), strict=True)
-        )
-        layers = []
-        for k in partials:
-            step, start = plan.steps[k], plan.places[k].start
-            g = known[start + 1] if step.normed else None
-            layers.append(Layer(step.geometry, None, known[start], g, gains=step.gains))
-        grads: list[Tensor | None] = [None] * plan.operand_count
-        projected = (
-            self.backend.project(layers, [each for each, _ in partials.values()]) if layers else []
-        )
-        for k, (d_v, d_g, d_bias) in zip(partials, projected, strict=True):
-            step, (_, apart) = plan.steps[k], partials[k]
-            if apart is not None:
-                dtype = self.marks[plan.places[k].start][1]
-                d_bias = reference.scaled(apart, step.gains.bias).to(dtype).detach()
-            grads[plan.places[k]] = [d_v, *[d_g] * step.normed, *[d_bias] * step.biased]
-        return grads

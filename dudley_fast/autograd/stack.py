@@ -18,6 +18,7 @@ from .norm_sums import norm_before
 from .operands import layers_of
 from .passes import Passes, Tensors
 from .preparing import SharedWeights
+from .projecting import parameter_grads, zero_the_biases
 from .recorded import recorded_backward, stock_backward
 from .saved import Parameters, bound_backward, keep, recalled
 from .sharding import lasting
@@ -95,8 +96,8 @@ def backward(
     for k, pair in siblings.items():
         partials[k] = passes.weight_grad(k, pair, True, also=tangents.pop(k, None))
     partials |= {k: passes.weight_grad(k, pair, False) for k, pair in tangents.items()}
-    grads = passes.parameter_grads(wanted, partials, sources, plain_weights)
-    passes.zero_the_biases(grads, tangents, masks[: len(of_tangent)], x)
+    grads = parameter_grads(passes, wanted, partials, sources, plain_weights)
+    zero_the_biases(passes, grads, tangents, masks[: len(of_tangent)], x)
     return ((dx, *grads), sums), [left] if leaves_pairs else []
 
 

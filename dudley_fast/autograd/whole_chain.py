@@ -24,6 +24,7 @@ from ..specs import Epilogue, Pair
 from .engine import Grads, added, will_use, without_autocast
 from .operands import layers_of
 from .passes import Partials, Passes, Tensors
+from .projecting import parameter_grads
 from .recorded import differentiate_plan
 from .saved import Parameters, bound_backward, keep, opened, recalled
 from .siblings import find_earlier_call, left_by_later_call, summed
@@ -82,7 +83,7 @@ def backward(
                 partials[k] = passes.weight_grad(
                     k, (u, deltas[k]), True, c, sibling=siblings.get(k)
                 )
-    return (dx, *passes.parameter_grads(wanted, partials, sources, plain_weights)), []
+    return (dx, *parameter_grads(passes, wanted, partials, sources, plain_weights)), []
 
 
 class ScoresAndR1(Function):
@@ -111,7 +112,7 @@ class ScoresAndR1(Function):
         if siblings := by_step(*opened(of_sibling)):
             partials = {k: passes.weight_grad(k, pair, True) for k, pair in siblings.items()}
             sources = ctx.parameters.sources(wanted)
-            later_grads = None, *passes.parameter_grads(wanted, partials, sources, plain_weights)
+            later_grads = None, *parameter_grads(passes, wanted, partials, sources, plain_weights)
 
         def general(x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
             call = Binding(Forward(passes, source_learns=True)), None, None, None

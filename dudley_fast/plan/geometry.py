@@ -124,13 +124,15 @@ class Geometry(NamedTuple):
             and self.dilation == (1, 1)
         )
 
+    def axes(self, size: Size) -> list[Frames]:
+        """Its rows, its columns and any frames, all described as frames are."""
+        sides = size[0] // self.frame_counts[0], size[1]
+        flat = map(Frames, self.kernel, self.stride, self.padding, self.dilation, sides)
+        return [*flat, self.frames] if self.frames else [*flat]
+
     def may_miss_input(self, size: Size) -> bool:
         """Whether some output's taps could all fall on padding."""
-        sides = size[0] // self.frame_counts[0], size[1]
-        axes = list(zip(sides, self.kernel, self.padding, self.dilation, strict=True))
-        if frames := self.frames:
-            axes.append((frames.inputs, frames.taps, frames.padding, frames.dilation))
-        return any(pad > step * (taps - 1) or side < step for side, taps, pad, step in axes)
+        return any(a.padding >= a.reach or a.inputs < a.dilation for a in self.axes(size))
 
     def is_cramped(self, size: Size) -> bool:
         """Whether a strided axis has one output, or is no longer than its stride.
@@ -139,13 +141,8 @@ class Geometry(NamedTuple):
         """
         if self.frames and self.frames.inputs < self.frames.taps:
             return True
-        (inputs, outputs), (rows, width) = self.frame_counts, self.output_size(size)
-        axes = [
-            (size[0] // inputs, rows // outputs, self.stride_h),
-            (size[1], width, self.stride_w),
-        ]
-        axes += [(inputs, outputs, self.frames.stride)] if self.frames else []
-        return any(step > 1 and (made == 1 or side <= step) for side, made, step in axes)
+        strided = (axis for axis in self.axes(size) if axis.stride > 1)
+        return any(axis.outputs == 1 or axis.inputs <= axis.stride for axis in strided)
 
     def flattened(self) -> "Geometry":
         """A covering conv as a 1 x 1 conv on the channels-last values of a whole sample."""

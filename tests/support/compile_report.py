@@ -105,6 +105,8 @@ def tiles(gpu, dtype):
             backend.input_grad(dy, filters, geometry, (8, 8), gating, tile)
         if tile.slices == 1:
             partials = backend.weight_grad(x, dy, geometry, True, g, tile=tile)
+        if tile.rows * tile.columns >= 128 * 128:
+            backend.weight_grad(x, dy, geometry, True, g, also=(x, dy), tile=tile)
     backend.project([layer], [partials])
     return {}
 

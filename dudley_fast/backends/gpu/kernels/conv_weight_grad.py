@@ -103,8 +103,10 @@ def conv_weight_grad_kernel(
         lanes = tl.arange(0, T.rows)[None, :]
         wanted = (column < WIDTH)[None, :] | (WIDTH % T.columns == 0)
         grads = dy + (split * length + down) * G.out_channels + channel[None, :]
-        end = tl.minimum(split * length + length, rows)
-        for start in range(split * length, end, T.depth):
+        begin = split * length
+        end = tl.minimum(begin + length, rows)
+        for step in range(tl.cdiv(end - begin, T.depth)):  # from 0, which spares uniform registers
+            start = begin + step * T.depth
             live = start + down < end
             line, z = divided(start + down, negated_w, factor_w, shift_w)
             sample, y = divided(line, negated_h, factor_h, shift_h)

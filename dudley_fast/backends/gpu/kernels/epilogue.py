@@ -55,6 +55,17 @@ class Style(NamedTuple):
 
 
 @triton.jit
+def is_on(z: tl.tensor, SELECTS: tl.constexpr) -> tl.tensor:
+    """ReLU, which selects, counts NaN in."""
+    return ~(z <= 0) if SELECTS else z > 0
+
+
+@triton.jit
+def sloped(values: tl.tensor, on: tl.tensor, slope: tl.tensor, SELECTS: tl.constexpr) -> tl.tensor:
+    return tl.where(on, values, 0.0 if SELECTS else values * slope)
+
+
+@triton.jit
 def load_mask(
     mask: tl.tensor,
     row_start: tl.tensor,
@@ -184,14 +195,12 @@ def finish_strip(
     if E.slope is not None:
         if E.mask is not None:
             on = load_mask(E.mask, row_start, live, first, WIDTH, COLUMNS, S.mask_per_byte)
-        elif S.selects:
-            on = ~(acc <= 0)
         else:
-            on = acc > 0
+            on = is_on(acc, S.selects)
         if E.new_mask is not None:
             store_mask(E.new_mask, on, row_start, live, first, WIDTH)
         if E.partner is None:
-            acc = tl.where(on, acc, 0.0 if S.selects else acc * E.slope)
+            acc = sloped(acc, on, E.slope, S.selects)
     if E.late_addend is not None:
         late = tl.load(E.late_addend + row_start + column[None, :], mask=inside, other=0.0)
         acc += late.to(tl.float32)
@@ -208,7 +217,7 @@ def finish_strip(
     if E.moments is not None:
         stored = values.to(tl.float32)
         if E.partner is not None and E.slope is not None:
-            stored = tl.where(on, stored, 0.0 if S.selects else stored * E.slope)
+            stored = sloped(stored, on, E.slope, S.selects)
         total = tl.sum(stored, axis=0)
         if E.partner is not None:
             partner = tl.load(E.partner + row_start + column[None, :], mask=inside, other=0.0)

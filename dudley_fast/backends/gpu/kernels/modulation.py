@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ....layout import blank_images, channels_last
 from ....plan.steps import Modulation
+from .epilogue import is_on, sloped
 from .launch import blank, launch
 from .tiles import ceil_div
 
@@ -18,16 +19,6 @@ def sample_and_pixels(pixels: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor,
     """A program takes one band of one sample's pixels."""
     program, bands = tl.program_id(0).to(tl.int64), tl.cdiv(pixels, BAND)
     return program // bands, (program % bands).to(tl.int32) * BAND + tl.arange(0, BAND)
-
-
-@triton.jit
-def gated(values: tl.tensor, on: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
-    """A slope of 0 selects, so that an infinity gives no NaN."""
-    if SLOPE == 0:
-        values = tl.where(on, values, 0.0)
-    else:
-        values = tl.where(on, values, values * SLOPE)
-    return values
 
 
 @triton.jit(do_not_specialize=("pixels",))
@@ -59,13 +50,10 @@ def modulate_kernel(
         if bias is not None:
             z += tl.load(bias + channel, mask=exists, other=0.0)[None, :]
         if SLOPE is not None:
-            if SLOPE == 0:
-                on = ~(z <= 0)  # ReLU counts NaN in
-            else:
-                on = z > 0
+            on = is_on(z, SLOPE == 0)
             if mask is not None:
                 tl.store(mask + offsets, on.to(tl.uint8), mask=live)
-            z = gated(z, on, SLOPE)
+            z = sloped(z, on, SLOPE, SLOPE == 0)
         tl.store(y + offsets, (z * GAIN).to(y.dtype.element_ty), mask=live)
 
 
@@ -96,7 +84,8 @@ def modulate_backward_kernel(
         live = (pixel < pixels)[:, None] & exists[None, :]
         dz = tl.load(dy + offsets, mask=live, other=0.0).to(tl.float32) * GAIN
         if SLOPE is not None:
-            dz = gated(dz, tl.load(mask + offsets, mask=live, other=0) != 0, SLOPE)
+            on = tl.load(mask + offsets, mask=live, other=0) != 0
+            dz = sloped(dz, on, SLOPE, SLOPE == 0)
         if dx is not None:
             factors = tl.load(scale + sample * CHANNELS + channel, mask=exists, other=0.0)
             tl.store(dx + offsets, (dz * factors[None, :]).to(dx.dtype.element_ty), mask=live)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .epilogue import load_mask, locate_tile
+from .epilogue import load_mask, locate_tile, sloped
 
 ROWS, COLUMNS = tl.constexpr(128), tl.constexpr(16)
 COUNTS = ("rows", "parts", "sweeps")
@@ -90,7 +90,7 @@ def gated(
 ) -> tl.tensor:
     if D.mask is not None:
         on = load_mask(D.mask, row * S.channels, live, first, S.channels, COLUMNS, S.mask_per_byte)
-        values = tl.where(on, values, 0.0 if S.selects else values * D.slope)
+        values = sloped(values, on, D.slope, S.selects)
     return values
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ....layout import blank_images, dense_images, image_size, is_channels_last
 from ....plan.resampling import Resampling
-from .epilogue import load_mask
+from .epilogue import load_mask, sloped
 from .indexing import SIZES, element_offsets, widen, within
 from .launch import launch, needs_wide_offsets
 from .tiles import ceil_div
@@ -108,7 +108,7 @@ def resample_kernel(
     if mask is not None:
         start = (sample * pixels + pixel) * CHANNELS
         on = load_mask(mask, start, exists, first, CHANNELS, LANES, MASK_PER_BYTE)
-        total = tl.where(on, total, 0.0 if SELECTS else total * slope)
+        total = sloped(total, on, slope, SELECTS)
     offsets = element_offsets(sample, pixel, channel, pixels, CHANNELS, PLANAR_Y)
     tl.store(y + offsets, total.to(y.dtype.element_ty), mask=live)
 
