@@ -55,6 +55,7 @@ LINEAR = {
         "F.conv3d(x[:, None], {weight}[:1, None, :3], {bias}[:1], 1, 1).relu()[:, 0]",
         "y = F.conv3d(x[:, None], {weight}[:1, None, :3], None, 1, 1); "
         "(y + F.conv3d(y.relu(), {weight}[:1, None, :3], {bias}[:1], 1, 2, 2))[:, 0]",
+        "F.conv3d(x.unsqueeze(4), {weight}[..., :1, None], {bias}, 1, (1, 0, 0)).relu()[..., 0]",
         "F.conv_transpose1d(x.flatten(2), {weight}[..., 0], {bias}, 1, 1).reshape_as(x)",
         "F.conv_transpose2d(x, {weight}, bias={bias}, padding=1)",
         "F.conv_transpose3d(x[:, :, None], {weight}[:, :, None], {bias})[:, :, 0]",
@@ -225,6 +226,12 @@ OTHERS = [
     "torch.where(x > 0, x, 0.2 * x)",
     "{conv}(x * x.mean((2, 3), True))",
     "y = {conv}(x) * x.mean((2, 3), True) + x[:, :1] + {column}; 1.4 * F.leaky_relu(y, {slope})",
+    "w = {weight}[None] * (x.mean((2, 3)) + 2)[:, None, :, None, None]; "
+    "w = w * (w.square().sum((2, 3, 4), True) + 0.1).rsqrt(); "
+    "F.conv2d(x.reshape(1, -1, {h}, {w}), w.flatten(0, 1), None, 1, 1, 1, len(x)).view(x.shape)",
+    "s = x.mean((2, 3)) + 2; k = {weight}; e = F.linear(s**2, k.square().sum((2, 3))) + 0.1; "
+    "F.conv2d(x * s[..., None, None], k, None, 1, 1) * e.rsqrt()[..., None, None]",
+    "F.elu({conv}(x), 0.5, {flag})",
     # Their gradients are infinite where ReLU is off.
     "{conv}(x).relu().sqrt()",
     "y = F.relu({conv}(x)); y / (y.square().sum(1, keepdim=True).sqrt() + 0.1)",
@@ -283,6 +290,7 @@ MODULES = [
     "nn.ReLU()",
     "nn.PReLU({c})",
     "nn.Tanh()",
+    "nn.ELU(0.5)",
     "nn.Dropout(0.2)",
     "nn.ReflectionPad2d(1)",
     "nn.BatchNorm2d({c}, 0.1)",

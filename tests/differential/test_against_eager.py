@@ -93,7 +93,8 @@ class Trial:
 
 @pytest.mark.parametrize("interface", INTERFACES)
 @pytest.mark.parametrize("seed", seeds(6))
-def test_random_critics_on_the_cpu(interface, seed, record_property):
+def test_random_critics_on_the_cpu(interface, seed, record_property, monkeypatch):
+    monkeypatch.setattr("dudley_fast.autograd.curves.FEWEST_VALUES", 1)
     trial = Trial.drawn(interface, seed, (1, 3, 4, 8, 16, 32, 32), range(5, 17))
     built = not why_not("native", torch.device("cpu"), torch.float32)
     backends = ["aten", "auto", *["native"] * built]
