@@ -101,7 +101,8 @@ def run_plan(
     if unit is not None:
         weights = None  # its filters are made for one size
     if weights is not None:
-        sharing = plan.steps, plan.from_outside, x.shape, x.dtype, records
+        planar = looks_planar(as_images(x))  # which can decide the back end
+        sharing = plan.steps, plan.from_outside, x.shape, planar, x.dtype, records
         given = weights.find(sharing, x.dtype)
         tensors += given.tensors if given else ()
     role = "open" if unit is not None else given.layouts if given else weights is not None

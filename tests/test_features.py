@@ -75,6 +75,20 @@ def test_weights_are_prepared_once_for_real_and_fake(between, preparations, monk
         )
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_real_and_fake_may_differ_in_format_and_so_in_back_end(order):
+    class Twice(nn.Sequential):
+        def forward(self, real, fake):
+            return self[0](real) * self[0](fake)
+
+    twin, x = Twice(nn.Conv2d(64, 96, 3, groups=8)), torch.randn(2, 64, 6, 6, requires_grad=True)
+    both, found = [x, x.flip(0).contiguous(memory_format=torch.channels_last)][::order], []
+    for model in df.accelerate(copied(twin)), twin:
+        y = model(*both)
+        found.append([y, *plain.grads(y.sum(), [*both, *model.parameters()])])
+    plain.assert_close(*found, 1e-4)
+
+
 class Unsourced(Featured):
     """Its layers are reached one by one."""
 
