@@ -1,4 +1,4 @@
-// The kernels that treat each channel by itself. Each exists once for each number of lanes.
+// The kernels that stand between the convs. Each exists once for each number of lanes.
 #pragma once
 
 #include "kernels.h"
@@ -51,8 +51,7 @@ void modulate_backward(const Modulation&, const float* dy, const std::uint8_t* m
                        const float* scale, float* dx, Modulators grads, int threads);
 
 // energy[filter][channel] is the sum of that kernel's squares, and
-// factors[sample][filter] = (sum over the channels of scale[sample][channel]^2 * energy +
-// eps)^-0.5.
+// factors[sample][filter] = rsqrt(eps + the channels' sum of scale[sample][channel]^2 * energy).
 struct Demodulation {
   Index samples, filters, channels, taps;
 };

@@ -32,7 +32,7 @@ def variance_call(given: dict[str, Any]) -> tuple[Any, ...] | None:
 
 def faster_call(node: Node, effects: Effects) -> tuple[Any, ...] | None:
     """The function and its arguments."""
-    if (call := call_of(node)) is None or not is_tensor(node) or example(node).is_cuda:
+    if (call := call_of(node)) is None or not (is_tensor(node) and example(node).is_cpu):
         return None
     name, given = call.op.name, call.given
     if name == "var":
@@ -49,9 +49,5 @@ def faster_call(node: Node, effects: Effects) -> tuple[Any, ...] | None:
 def replace_slow_ops(graph: Graph, effects: Effects) -> None:
     for node in graph.nodes:
         if faster := faster_call(node, effects):
-            node.op, node.target, node.args, node.kwargs = (
-                "call_function",
-                faster[0],
-                faster[1:],
-                {},
-            )
+            node.op, node.target = "call_function", faster[0]
+            node.args, node.kwargs = faster[1:], {}
