@@ -36,12 +36,9 @@ def check(weight, scale, eps, second_order):
     found, seeds = [], torch.randn(2, len(scale), weight.shape[-4], device=weight.device)
     leaves = [each for each in (weight, scale) if each.requires_grad]
     for function in demodulate, by_definition:
-        y = function(weight, scale, eps)
-        found.append([y, *torch.autograd.grad(y, leaves, seeds[0], retain_graph=True)])
-        if second_order:
-            found[-1] += torch.autograd.grad(y, leaves, seeds, True, is_grads_batched=True)
-            grads = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
-            found[-1] += torch.autograd.grad(sum(each.square().sum() for each in grads), leaves)
+        found.append(
+            plain.with_derivatives(function(weight, scale, eps), leaves, seeds, second_order)
+        )
     plain.assert_close(*found, 1e-4)
     assert found[0][0].grad_fn.name() == "DemodulateBackward"
 

@@ -37,12 +37,7 @@ def check(operands, step, second_order=True):
     found, seeds = [], torch.randn_like(operands[0].detach().expand(2, *operands[0].shape))
     leaves = [each for each in operands if each is not None and each.requires_grad]
     for function in modulate, reference.modulate:
-        y = function(*operands, step)
-        found.append([y, *torch.autograd.grad(y, leaves, seeds[0], retain_graph=True)])
-        if second_order:
-            found[-1] += torch.autograd.grad(y, leaves, seeds, True, is_grads_batched=True)
-            grads = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
-            found[-1] += torch.autograd.grad(sum(each.square().sum() for each in grads), leaves)
+        found.append(plain.with_derivatives(function(*operands, step), leaves, seeds, second_order))
     plain.assert_close(*found, 1e-4)
     assert found[0][0].grad_fn.name() == "ModulateBackward"
 

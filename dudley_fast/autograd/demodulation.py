@@ -17,27 +17,48 @@ from .saved import bound_backward, keep, opened, recalled
 PASSES = Bindings(1024)
 
 
+def sizes_of(weight: Tensor, scale: Tensor) -> tuple[int, int, int, int]:
+    """The numbers of samples, filters, channels and taps."""
+    filters, channels, height, width = weight.shape[-4:]
+    return scale.numel() // channels, filters, channels, height * width
+
+
 def forward(
-    backend: Any, eps: float, learns: Sequence[bool], weight: Tensor, scale: Tensor
+    backend: Any,
+    sizes: tuple[int, ...],
+    eps: float,
+    keeps_weight: bool,
+    copies_scale: bool,
+    weight: Tensor,
+    scale: Tensor,
 ) -> tuple[Tensor, list[Any]]:
-    factors, energy = backend.demodulate(weight.contiguous(), scale.contiguous(), eps)
+    factors, energy = weight.new_empty(sizes[:2]), weight.new_empty(sizes[1:3])
+    backend.demodulate(sizes, weight.contiguous(), scale.contiguous(), eps, energy, factors)
     # Eager may keep only the squares of an operand that does not learn, which can then change.
-    kept = weight if learns[0] else None, scale if learns[1] else scale.clone()
+    kept = weight if keeps_weight else None, scale.clone() if copies_scale else scale
     return factors, [(*kept, energy, factors)]
 
 
 def backward(
-    backend: Any, wanted: Sequence[bool], grads: Sequence[Tensor], _: Any, saved: Any
+    backend: Any,
+    sizes: tuple[int, ...],
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    _: Any,
+    saved: Any,
 ) -> tuple[Any, list[Any]]:
     weight, scale, energy, factors = saved
-    operands = weight.contiguous() if wanted[0] else None, scale.contiguous()
     small = grads[0].contiguous(), factors.contiguous(), energy.contiguous()
-    return backend.demodulate_backward(*small, *operands, wanted[1]), []
+    weight, scale = weight.contiguous() if wanted[0] else None, scale.contiguous()
+    d_weight = None if weight is None else torch.empty_like(weight)
+    d_scale = torch.empty_like(scale) if wanted[1] else None
+    backend.demodulate_backward(sizes, *small, weight, scale, d_weight, d_scale)
+    return (d_weight, d_scale), []
 
 
 def stock_backward(ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Grads:
     """Autograd can differentiate it again, and it takes gradients with no address."""
-    ((weight, scale, energy, _),), eps = opened(recalled(ctx)), ctx.options[1]
+    ((weight, scale, energy, _),), eps = opened(recalled(ctx)), ctx.options[2]
 
     def stock(weight: Tensor | None, scale: Tensor) -> list[Tensor]:
         own = energy if weight is None else reference.kernel_energy(weight)
@@ -61,7 +82,7 @@ class Demodulate(Function):
             return None, None, None
         wanted, outcome = tuple(map(will_use, ctx.next_functions)), None
         if not torch.is_grad_enabled():
-            outcome = bound_backward(ctx, backward, (ctx.options[0], wanted), [dy], recalled(ctx))
+            outcome = bound_backward(ctx, backward, (*ctx.options[:2], wanted), [dy], recalled(ctx))
         return None, *(outcome[0] if outcome else stock_backward(ctx, dy, wanted))
 
 
@@ -77,8 +98,9 @@ def demodulate(weight: Tensor, scale: Tensor, eps: float) -> Tensor:
         if not (backend.has_image_kernels and checks.in_plain_memory(tensors) and fit(*tensors)):
             with _torch.autocast_off():
                 return reference.demodulation(reference.kernel_energy(weight), scale, eps)
-        learns = records and weight.requires_grad, scale.requires_grad or not records
-        binding = PASSES.add(key, tensors, partial(forward, backend, eps, learns))
+        saving = records and weight.requires_grad, records and not scale.requires_grad
+        work = partial(forward, backend, sizes_of(*tensors), eps, *saving)
+        binding = PASSES.add(key, tensors, work)
     factors: Tensor = apply_demodulate(binding, *tensors)
     return factors
 

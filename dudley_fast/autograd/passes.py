@@ -122,6 +122,11 @@ class Passes:
         planar = self.planar_input if output.planar is None else output.planar
         return planar or output.ndim < 3
 
+    def saves_result(self, k: int) -> bool:
+        """As it is, for a later step's weight gradient."""
+        plan = self.plan
+        return any(plan.sources[j] == k and not plan.steps[j].blur for j in self.learning_steps)
+
     def eager_saves_result(self, k: int) -> bool:
         """For the next step, so that the caller cannot write to it."""
         if k + 1 == len(self.plan.steps) or not self.plan.steps[k + 1].reads_the_last_result:
@@ -236,8 +241,8 @@ class Passes:
             x, mask, moments, copy, _ = self.applied(k, filters, x, epilogue, held)
             if output is not None:
                 y = x if copy is None else copy
-                is_kept = keeps_inputs and k + 1 in self.learning_steps
-                y = y.clone() if written and is_kept and y is x else y
+                if written and keeps_inputs and y is x and self.saves_result(k):
+                    y = y.clone()
                 # Detached, because autograd forbids writing to a view that a Function made.
                 form = self.plan.output_form(output)
                 outputs.append(y if output.ndim == 4 else from_images(y, *form).detach())

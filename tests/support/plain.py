@@ -133,3 +133,13 @@ def assert_within_twice(errors, yardsticks):
     """Rows are trials and columns are quantities. Roundings are luck, so trials are pooled."""
     ours, theirs = (torch.tensor(rows).square().mean(0).sqrt() for rows in (errors, yardsticks))
     assert (ours <= 2 * theirs).all(), f"ratios to PyTorch's own error: {ours / theirs}"
+
+
+def with_derivatives(y, leaves, seeds, second_order):
+    """`y` and its gradients for the first seed; if asked, also batched ones and second ones."""
+    found = [y, *torch.autograd.grad(y, leaves, seeds[0], retain_graph=True)]
+    if second_order:
+        found += torch.autograd.grad(y, leaves, seeds, True, is_grads_batched=True)
+        first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        found += torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+    return found

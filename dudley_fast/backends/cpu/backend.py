@@ -258,9 +258,8 @@ class CpuBackend(CpuHead, CpuChannelwise, clips.CpuClips, CpuNormalisation, aten
     def conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         if not self.serves(geometry):
             return super().conv(x, filters, geometry, epilogue)
-        return (self.clip_conv if geometry.frames else self.flat_conv)(
-            x, filters, geometry, epilogue
-        )
+        work = self.clip_conv if geometry.frames else self.flat_conv
+        return work(x, filters, geometry, epilogue)
 
     def flat_conv(self, x: Tensor, filters: Any, geometry: Geometry, epilogue: Epilogue) -> Result:
         x, shape = self.arrange(x), (len(x), geometry.out_channels)
@@ -301,10 +300,8 @@ class CpuBackend(CpuHead, CpuChannelwise, clips.CpuClips, CpuNormalisation, aten
                 (self.flat_input(a, geometry), self.flat(b, geometry, frames.outputs))
                 for a, b in pairs
             ]
-            geometry, sample_scale = (
-                clips.folded(geometry),
-                clips.per_flat_sample(sample_scale, geometry),
-            )
+            sample_scale = clips.per_flat_sample(sample_scale, geometry)
+            geometry = clips.folded(geometry)
         return self.joint_weight_grad(pairs, geometry, int(with_bias), sample_scale)
 
     def joins_pairs(self, geometry: Geometry, shape: Sequence[int]) -> bool:

@@ -84,31 +84,14 @@ class CpuChannelwise:
         launch(self.kernels.modulate_backward, *operands, get_num_threads())
         return dx, *grads
 
-    def demodulate(self, weight: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        filters, channels, height, width = weight.shape[-4:]
-        samples = scale.numel() // channels
-        factors, energy = weight.new_empty(samples, filters), weight.new_empty(filters, channels)
-        operands = (samples, filters, channels, height * width), weight, scale, eps, energy, factors
+    def demodulate(self, *operands: Any) -> None:
         launch(self.kernels.demodulate, *operands, get_num_threads())
-        return factors, energy
 
-    def demodulate_backward(
-        self,
-        dy: Tensor,
-        factors: Tensor,
-        energy: Tensor,
-        weight: Tensor | None,
-        scale: Tensor,
-        wants_scale: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        grads = (
-            None if weight is None else self.to_fill(torch.empty_like(weight)),
-            torch.empty_like(scale) if wants_scale else None,
-        )
-        sizes = len(factors), *energy.shape, 1 if weight is None else weight.shape[-2:].numel()
-        operands = sizes, dy, factors, energy, weight, scale, *grads
+    def demodulate_backward(self, *operands: Any) -> None:
+        *_, d_weight, _ = operands
+        if d_weight is not None:
+            self.to_fill(d_weight)
         launch(self.kernels.demodulate_backward, *operands, get_num_threads())
-        return grads
 
 
 def modulation(x: Tensor, step: Modulation) -> tuple[Any, ...]:

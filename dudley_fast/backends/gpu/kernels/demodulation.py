@@ -4,12 +4,11 @@ energy[o, c] = sum over k of weight[o, c, k]^2
 factors[n, o] = (sum over c of scale[n, c]^2 energy[o, c] + eps)^(-1/2)
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import blank, launch
+from .launch import launch
 from .tiles import ceil_div
 
 LANES, ROWS = tl.constexpr(64), tl.constexpr(32)  # channels; samples or filters
@@ -107,39 +106,28 @@ def demodulate_backward_kernel(
             for start in range(0, FILTERS, ROWS):
                 some = start + tl.arange(0, ROWS)
                 pull = pulls(dy, factors, row * FILTERS + some, some < FILTERS)
-                total += tl.sum(
-                    pull[:, None] * tile_of(energy, some, FILTERS, channel, CHANNELS), 0
-                )
+                energies = tile_of(energy, some, FILTERS, channel, CHANNELS)
+                total += tl.sum(pull[:, None] * energies, 0)
             places, exists = row * CHANNELS + channel, channel < CHANNELS
             own = tl.load(scale + places, mask=exists, other=0.0)
             tl.store(d_scale + places, own * total, mask=exists)
 
 
-def demodulate(weight: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    filters, channels, height, width = weight.shape[-4:]
-    samples = scale.numel() // channels
-    factors, energy = blank(weight, (samples, filters)), blank(weight, (filters, channels))
-    sizes = samples, eps, filters, channels, height * width
-    programs = filters * ceil_div(samples, ROWS.value)
-    launch(demodulate_kernel, programs, weight, scale, energy, factors, *sizes)
-    return factors, energy
-
-
-def demodulate_backward(
-    dy: Tensor,
-    factors: Tensor,
-    energy: Tensor,
-    weight: Tensor | None,
+def demodulate(
+    sizes: tuple[int, ...],
+    weight: Tensor,
     scale: Tensor,
-    wants_scale: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    samples, (filters, channels) = len(factors), energy.shape
-    grads = (
-        None if weight is None else torch.empty_like(weight),
-        torch.empty_like(scale) if wants_scale else None,
-    )
-    taps = 1 if weight is None else weight.shape[-2:].numel()
-    rows = filters * (weight is not None) + samples * wants_scale
-    operands = dy, factors, energy, weight, scale, *grads, samples, filters, channels, taps
-    launch(demodulate_backward_kernel, rows * ceil_div(channels, LANES.value), *operands)
-    return grads
+    eps: float,
+    energy: Tensor,
+    factors: Tensor,
+) -> None:
+    samples, filters, *_ = sizes
+    programs = filters * ceil_div(samples, ROWS.value)
+    launch(demodulate_kernel, programs, weight, scale, energy, factors, samples, eps, *sizes[1:])
+
+
+def demodulate_backward(sizes: tuple[int, ...], *tensors: Tensor | None) -> None:
+    """`tensors` are the kernel's."""
+    (samples, filters, channels, _), (*_, d_weight, d_scale) = sizes, tensors
+    rows = filters * (d_weight is not None) + samples * (d_scale is not None)
+    launch(demodulate_backward_kernel, rows * ceil_div(channels, LANES.value), *tensors, *sizes)
